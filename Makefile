@@ -30,13 +30,13 @@ check: $(VENV)/everything  ## Style, types, import rules and the count of public
 bench: .venv-bench/installed  ## Benchmarks beside the peers; ONLY=compare.sqlite picks some
 	.venv-bench/bin/python -m benchmarks $(ONLY)
 
-simulate: $(VENV)/everything  ## 100,000 seeds of the simulator
-	$(BIN)/python -m tests.simulation --seeds 100000
+simulate: $(VENV)/everything  ## 250,000 seeds of the simulator; ARGS=--help
+	$(BIN)/python -m tests.simulation --seeds 250000 $(ARGS)
 
 replay: $(VENV)/everything  ## 100,000 random programs, killed and replayed, on both event loops
-	$(BIN)/python -m tests.replay --seeds 100000
+	$(BIN)/python -m tests.replay --seeds 100000 $(ARGS)
 
-chaos: $(VENV)/everything  ## 10,000 actor kills and 200 process kills, for real; ARGS="SEED WORKERS"
+chaos: $(VENV)/everything  ## 10,000 actor kills and 200 process kills, for real; ARGS=SEED
 	$(BIN)/python -m tests.faults.chaos.big $(ARGS)
 
 chaos-cluster: $(VENV)/everything  ## Three hosts through 500 faults in PostgreSQL, Redis, the network and themselves

@@ -31,6 +31,7 @@ Serve: TypeAlias = Callable[[Json, _Answer], None]
 _UNSEEN_LOOKS = 4
 """A host that is written to is given up on if this many reads of the leases do not list it."""
 _RESCAN_SECONDS_MIN = 5
+_MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class RpcEndpoint(Actor):
@@ -162,7 +163,7 @@ def _dropping_if_unreadable() -> Iterator[None]:
     """A restart would not help with what has the wrong shape, and would put every call in doubt."""
     try:
         yield
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (*_MISFITS, UnsupportedCapability) as error:
         logs.error("cluster.unreadable", exc_info=error)
 
 

@@ -239,6 +239,28 @@ def _messages_once(history: _SessionHistory) -> Iterator[str]:
             yield f"The input that {what!r} sent is in the log {count} times."
 
 
+def tick_faults(log: Iterable[Event]) -> Iterator[str]:
+    """Each tick comes when the last one said, never early, and is one input unless it says not."""
+    due: dict[str, float] = {}
+    admitted, ticked = [], []
+    for event in log:
+        data = event.payload
+        if event.type == e.ScheduleTicked.TYPE:
+            if due.get(data["name"]) != data.get("missed_from", data["at"]):
+                yield f"The tick at seq {event.seq} is not the one that was due."
+            if not data["at"] <= event.time or not data["at"] < data["next_at"]:
+                yield f"The tick at seq {event.seq} is early, or is due again."
+            ticked += [data["input_id"]] if "input_id" in data else []
+        if event.type in (e.ScheduleSet.TYPE, e.ScheduleTicked.TYPE):
+            due[data["name"]] = data["next_at"]
+        elif event.type == e.ScheduleRemoved.TYPE:
+            del due[data["name"]]
+        elif event.type == e.InputAdmitted.TYPE and data.get("schedule"):
+            admitted.append(data["input_id"])
+    if admitted != ticked:
+        yield f"Its schedules ticked {len(ticked)} times, and gave {len(admitted)} inputs."
+
+
 def _right_answers(history: _SessionHistory) -> Iterator[str]:
     return (note["detail"] for note in history.saw["wrong"])
 
@@ -260,6 +282,7 @@ _INVARIANTS: dict[str, Callable[[_SessionHistory], Iterator[str]]] = {
     "no completion is invented": _nothing_invented,
     "a signal is received once": _signals_once,
     "a message arrives once": _messages_once,
+    "a tick is one input": lambda history: tick_faults(history.log),
     "answers are right": _right_answers,
     "seq has no gaps": _no_gaps,
 }

@@ -12,6 +12,7 @@ and, by what was seen:
 | `ran`     | `action`, `name`                         | An effect's function was entered.     |
 | `landed`  | `action`, `what`, `idempotent`           | An effect changed the world.          |
 | `late`    | `what`                                   | An effect began after its agent ended.|
+| `limited` | `began`, `ended`, `pid`                  | An effect ran under the shared limit. |
 | `wrong`   | `detail`                                 | An agent or caller was misinformed.   |
 | `commit`  | `epoch`, `owner`                         | The store took an append.             |
 
@@ -122,6 +123,8 @@ class FileRecorder(Recorder):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._of_hosts: list[Payload] = []
+        self._read_to = 0
 
     def note(self, saw: str, session: str, **fields: Json) -> None:
         # Each note starts its own line, so that one that a kill cut short spoils no other.
@@ -130,7 +133,15 @@ class FileRecorder(Recorder):
             file.write(line)
 
     def notes_for(self, session: str) -> list[Payload]:
-        return list(_read(self.folder / digest(session)))
+        path = self.folder / digest(session)
+        if session or not path.exists():
+            return list(_read(path))
+        with open(path, "rb") as file:  # The hosts' notes are many, and are looked at often.
+            file.seek(self._read_to)
+            whole, _, last = file.read().rpartition(b"\n")
+        self._read_to += len(whole)
+        self._of_hosts += _parsed(whole)
+        return [*self._of_hosts, *_parsed(last)]
 
     def all_notes(self) -> Iterator[Payload]:
         for path in self.folder.iterdir():
@@ -138,6 +149,10 @@ class FileRecorder(Recorder):
 
 
 def _read(path: Path) -> Iterator[Payload]:
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    return _parsed(path.read_bytes() if path.exists() else b"")
+
+
+def _parsed(lines: bytes) -> Iterator[Payload]:
+    for line in lines.splitlines():
         with suppress(ValueError):
             yield from_json(line)

@@ -8,6 +8,8 @@ kind of line runs a whole random program, from `tenure.testing.programs`.
 from __future__ import annotations
 
 import asyncio
+import os
+import time
 from contextlib import suppress
 from functools import partial
 from random import Random
@@ -27,6 +29,9 @@ AGENT = "scripted"
 PING = "ping"
 """The name of the signals that the script receives. No two have the same value."""
 COIN = {"coins": 1}
+LIMITS = {programs.LIMIT: {"concurrency": 2, "per_minute": 2000}}
+TICK = {"id": "tick", "script": ["step"]}
+"""The input of a schedule. It has no effect, since the ticks could not be told apart."""
 
 _WEIGHTS = {
     "step": 6, "flaky_step": 2, "large_step": 0.1, "effect": 6, "idempotent": 2, "reconciled": 3,
@@ -43,12 +48,17 @@ def script(input_id: str, longest: int = 3) -> Json:
     return {"id": input_id, "script": names}
 
 
-def agents(recorder: Recorder, random: Random) -> Agents:
-    """The scripted agent, and one for its programs' children. Chance picks the version."""
-    version = random.randrange(2)
+def agents(
+    recorder: Recorder, random: Random, *, limited: bool = False, versions: int = 2
+) -> Agents:
+    """The scripted agent, and one for its programs' children. Chance picks among the `versions`.
+
+    If they are `limited`, their host must have the setting `LIMITS`.
+    """
+    version = random.randrange(versions)
 
     async def agent(turn: Turn) -> int:
-        lines = _ScriptLines(turn, recorder, random, version)
+        lines = _ScriptLines(turn, recorder, random, version, limited)
         try:
             for content in turn.inputs:
                 for place, name in enumerate(content["script"]):
@@ -58,15 +68,17 @@ def agents(recorder: Recorder, random: Random) -> Agents:
         turn.state["succeeded"] = turn.state.get("succeeded", 0) + 1
         return turn.number
 
-    return {AGENT: agent, programs.AGENT: programs.agent(recorder, random, version)}
+    return {AGENT: agent, programs.AGENT: programs.agent(recorder, random, version, limited)}
 
 
 class _ScriptLines:
     """A method for each kind of script line. `what` identifies the line across replays."""
 
-    def __init__(self, turn: Turn, recorder: Recorder, random: Random, version: int) -> None:
+    def __init__(
+        self, turn: Turn, recorder: Recorder, random: Random, version: int, limited: bool
+    ) -> None:
         self._turn, self._recorder, self._random, self._version = turn, recorder, random, version
-        self.ended = False
+        self._limited, self.ended = limited, False
 
     async def step(self, what: str) -> None:
         self._expect(what, await self._turn.step("read", self._read, what))
@@ -83,7 +95,10 @@ class _ScriptLines:
         self._expect(large, await self._turn.step("large", self._read, large))
 
     async def effect(self, what: str, **how: Any) -> None:
-        self._expect(what, await self._turn.effect("act", self._act, what, **how))
+        act: Any = self._act
+        if self._limited and not how and Random(what).random() < 0.5:
+            act, how = self._act_under_limit, {"limit": programs.LIMIT}
+        self._expect(what, await self._turn.effect("act", act, what, **how))
 
     async def idempotent(self, what: str) -> None:
         self._expect(what, await self._turn.effect("put", self._act, what, True, idempotent=True))
@@ -187,7 +202,8 @@ class _ScriptLines:
         """Runs a random program, but not in a child, which a retry resumes after its clean-up."""
         if what.count("/") == 1:
             tree = programs.generate(what, anyio=False)
-            await programs.play(self._turn, self._recorder, self._random, self._version, what, tree)
+            turn, recorder, version = self._turn, self._recorder, self._version
+            await programs.play(turn, recorder, self._random, version, what, tree, self._limited)
 
     async def _receive(self, what: str, timeout: float | None = None) -> None:
         value = await self._turn.receive(PING, timeout=timeout)
@@ -201,6 +217,12 @@ class _ScriptLines:
         await self._jitter()
         self._land(what, idempotent)
         await self._jitter()
+        return what
+
+    async def _act_under_limit(self, what: str) -> str:
+        began = time.monotonic()
+        await self._act(what)
+        self._recorder.note("limited", "", began=began, ended=time.monotonic(), pid=os.getpid())
         return what
 
     async def _act_unreliably(self, what: str, as_uncertain: bool) -> str:

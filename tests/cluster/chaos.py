@@ -1,4 +1,4 @@
-"""`python -m tests.cluster.chaos [FAULTS [SEED]]`: three hosts, and 500 faults from outside."""
+"""`python -m tests.cluster.chaos [FAULTS [SEED [WORKERS]]]`: three hosts, faults from outside."""
 
 import secrets
 import sys
@@ -15,14 +15,28 @@ class Harness(ClusterHarness):
 
 
 def from_outside(faults):
-    return faults.total() - faults["kill actor"]
+    return faults.total() - faults["kill actor"] - faults["reload"]
 
 
-def main(wanted=500, seed=None):
+def until(wanted):
+    """Ends a run at so many faults from outside, and shows how far it is."""
+
+    def enough(seconds, faults):
+        if (made := from_outside(faults)) and made % 10 == 0:
+            print(f"{seconds:5.0f} s: {dict(faults)}", flush=True)
+        return made >= wanted
+
+    return enough
+
+
+def main(wanted=500, seed=None, workers=1):
     seed = secrets.randbelow(10**6) if seed is None else seed
     folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
     print(f"Seed {seed}. The notes and the hosts' output are in {folder}.", flush=True)
-    report = Harness(folder, seed, hosts=3).run(lambda _, faults: from_outside(faults) >= wanted)
+    harness = Harness(folder, seed, hosts=3, settings={"workers": workers})
+    # A worker that is killed as often as any other actor is would never get to work.
+    harness.job["weights"] = dict.fromkeys(["/", "/workers", "/workers/1"], 0.05)
+    report = harness.run(until(wanted))
     show(report)
     return bool(report.violations)
 

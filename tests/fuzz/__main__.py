@@ -51,7 +51,7 @@ def main():
                 print(f"{save(folder / 'failed', data)} fails:", flush=True)
                 traceback.print_exception(error, limit=-6, file=sys.stdout)
         spent = time.process_time() - started
-        if spent > options.seconds or executions % 5000 == 0:
+        if spent > options.seconds or executions % 1000 == 0:
             counts = f"{executions:,} executions, {len(kinds)} kinds of failure"
             print(f"{options.target}: {counts}, {spent:.0f} s of CPU", flush=True)
         if spent > options.seconds:

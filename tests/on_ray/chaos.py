@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tenure.cli.diagnostics.chaos import show
 from tenure.testing.chaos.ray import RayHarness
-from tests.cluster.chaos import from_outside
+from tests.cluster.chaos import from_outside, until
 from tests.support.isolation import isolated, require_isolation
 from tests.support.servers import Postgres, program
 
@@ -34,7 +34,7 @@ def main(wanted=100, seed=None, nodes=3):
     print(f"Seed {seed}. The notes and the gateways' output are in {folder}.", flush=True)
     harness = Harness(folder, seed, hosts=2 if nodes > 2 else 1)
     harness.wanted, harness.nodes = wanted, nodes
-    report = harness.run(lambda _, faults: from_outside(faults) >= wanted)
+    report = harness.run(until(wanted))
     show(report)
     if failed := bool(report.violations or not report.effects):
         return failed

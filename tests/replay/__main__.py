@@ -1,19 +1,16 @@
 """Runs a range of random programs, or with --seed shows one, and shrinks it if it fails."""
 
 import argparse
-import gc
 import re
 import sys
-import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from itertools import cycle
+from functools import partial
 
 from tenure.testing import programs
 from tests.replay import running
 from tests.replay.printing import show
+from tests.support import seeds
 
-_SEEDS_A_JOB = 5000
 _NOT_SHOWN = ("content", "traceback", "returns", "same", "idempotent", "reconcilable", "run")
 
 
@@ -67,49 +64,27 @@ def examine(seed, loop, times):
     return 1
 
 
-def run_range(loop, seeds):
-    faults = Counter()
+def run_range(loop, part, job):
+    faults, loop = Counter(), loop or list(running.LOOPS)[job % 2]
 
     def heard(seed, verdict):
         if verdict.faults:
-            faults.update(
-                ["failed programs", *{f"broke {each.invariant!r}" for each in verdict.faults}]
-            )
+            faults.update([seeds.FAILED, *{f"broke {each.invariant!r}" for each in verdict.faults}])
             print(report(seed, loop, verdict), story(verdict), sep="\n", flush=True)
 
-    gc.freeze()
-    gc.set_threshold(50_000)
-    began = time.process_time()
-    counts = running.run(loop, running.seeded(seeds), heard)
-    cost = {"programs": len(seeds), "seconds of CPU": round(time.process_time() - began)}
-    return Counter(cost) + faults + counts
+    return running.run(loop, running.seeded(part), heard) + faults
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.replay", description=__doc__)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--tries", type=int, default=10, help="of each candidate, when shrinking")
-    parser.add_argument("--seeds", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--loop", choices=running.LOOPS, help="by default, each in turn")
-    parser.add_argument("--processes", type=int, default=2)
+    seeds.add_options(parser)
     options = parser.parse_args()
     if options.seed is not None:
         return examine(options.seed, options.loop or "asyncio", options.tries)
-    seeds = range(options.first, options.first + options.seeds)
-    size = min(_SEEDS_A_JOB, -(-len(seeds) // options.processes))
-    jobs = [seeds[at : at + size] for at in range(0, len(seeds), size)]
-    totals = Counter()
-    with ProcessPoolExecutor(options.processes) as pool:
-        for counts in pool.map(
-            run_range, cycle([options.loop] if options.loop else running.LOOPS), jobs
-        ):
-            totals += counts
-            print(
-                f"{totals['programs']:,} programs, {totals['failed programs']} failed", flush=True
-            )
-    print(", ".join(f"{name} {count:,}" for name, count in sorted(totals.items())))
-    return 1 if totals["failed programs"] else 0
+    return seeds.run_all(partial(run_range, options.loop), options)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ _TEMPLATES = {
     "effect": "await turn.effect({name!r}, {passed})",
     "approval": "if await turn.approve({name!r}, preview={place}):\n    BODY",
     "sleep": "await turn.sleep({seconds})",
+    "receive": "await turn.receive({place}, timeout={patience})",
     "child": "await turn.child(agent, {place}):\n    BODY",
     "overdue": "await asyncio.wait_for(turn.approve('pay', preview={place}), {seconds})",
     "changed": "if VERSION == {only_in}: await turn.step('extra {place}', lambda: job{place}())",

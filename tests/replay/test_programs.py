@@ -30,6 +30,7 @@ def test_no_program_breaks_a_rule_of_replay(loop):
     assert counts["began"] > 2 * A_LOOP
     for happening in ("kill", "crash", "stop", "verdict", "gave up", "raised", "cancelled"):
         assert counts[happening] > 10, happening
+    assert all(counts[used] for used in ("signals", "ticks", "throttled", "deploys"))
 
 
 def test_the_quick_set_has_every_construct_and_every_form():

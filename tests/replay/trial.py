@@ -22,7 +22,9 @@ from tenure.journal import codec
 from tenure.kernel import events
 from tenure.kernel.transaction import Rules
 from tenure.testing import programs
+from tenure.testing.invariants import tick_faults
 from tenure.testing.programs import state
+from tenure.testing.programs.calls import signal_name
 from tenure.testing.programs.tree import AstNode
 from tenure.testing.recorder import Recorder, Violation
 from tests.simulation.store import Database, MemoryBlobs, MemoryStore
@@ -34,6 +36,8 @@ PATIENCE = 20
 _CRASHES_MAX = _KILLS_MAX = 2
 """Together they stay below the number of deaths that fails a turn."""
 _FAULTS = ("kill", "kill", "crash", "stop")
+_LOOK = "What is saved?"
+_COUNTED = {events.SignalAdmitted.TYPE: "signals", events.ScheduleTicked.TYPE: "ticks"}
 _IDS = RandomIds()
 _QUESTIONS = (events.ApprovalRequested.TYPE, events.ItemNeedsConfirmation.TYPE)
 
@@ -64,7 +68,9 @@ class Trial:
         self.trees, self.threads = trees, threads
         self._contents = {name: programs.content(name, tree) for name, tree in trees.items()}
         waiting = random.choice([0, 0, 1, Limits().max_waiting, Limits().max_waiting])
-        self.limits = Limits(max_waiting=waiting, cancel_timeout=PATIENCE / 2)
+        concurrency = Random(f"limits {seed}").choice([0, 0, 1, 2])
+        shared = {programs.LIMIT: {"concurrency": concurrency}} if concurrency else None
+        self.limits = Limits(max_waiting=waiting, cancel_timeout=PATIENCE / 2, limits=shared)
         self.database, self.blobs, self.notes = Database(), MemoryBlobs(), defaultdict(list)
         self.counts, self.moved_at = Counter(), time.monotonic()
         self.deploys = Random(f"deploys {seed}").random() < 0.5
@@ -124,6 +130,9 @@ class Trial:
     async def _drive(self, runtime, name):
         session, tree = runtime.session(name), self.trees[name]
         await session.send(self._contents[name], input_id="go")
+        if ticking := tree.options["scenario"] == "plain" and Random(name).random() < 0.1:
+            await runtime.schedule(name, _LOOK, session=name, every=0.1)
+        await self._signal(session, tree)
         if tree.options["scenario"] == "interrupt" and self.random.random() < 0.6:
             await asyncio.sleep(self.random.random() * self.random.choice([0.05, 0.3]))
             await session.interrupt()
@@ -131,10 +140,20 @@ class Trial:
         if failed and tree.has("fatal") and (await session.snapshot()).turns == 1:
             with suppress(tenure.Conflict):
                 await session.retry()
+        if ticking:
+            await runtime.unschedule(name)
         if tree.has("writes"):
-            await session.send("What is saved?", input_id="look")
+            await session.send(_LOOK, input_id="look")
             self._saved[name] = (await session.result("look")).output
         self._unfinished.remove(name)
+
+    async def _signal(self, session, tree):
+        """Sends the signals that the program waits a while for, each in time or too late."""
+        for node in tree.walk():
+            if node.options.get("patience"):
+                await asyncio.sleep(self.random.random() * self.random.choice([0, 0.05]))
+                name = signal_name(session.id, node)
+                await session.signal(name, node.place, id=name)
 
     # ---- Judging ----
 
@@ -147,6 +166,8 @@ class Trial:
             if hung and (_has_work(kept) or name in self._unfinished):
                 busy.add(name)
             for stored in kept.events.values():
+                if stored.type in _COUNTED:
+                    self.counts[_COUNTED[stored.type]] += 1
                 if stored.type == events.TurnEnded.TYPE:
                     ending = codec.read(key, stored, self.blobs).payload
                     endings[key.id, ending["turn"]] = ending
@@ -158,6 +179,9 @@ class Trial:
             elif any(note["saw"] == "began" for note in notes[name]):
                 faults += self._judge_the_end(name, endings, notes[name])
             faults += programs.check(notes[name], endings)
+            if any(stored.type == events.ScheduleTicked.TYPE for _, stored in logs[name]):
+                own = (codec.read(*each, self.blobs) for each in logs[name] if each[0].id == name)
+                faults += [Violation("a tick is one input", name, why) for why in tick_faults(own)]
             log = [codec.read(*each, self.blobs) for each in logs[name]] if faults else []
             verdicts[name] = Verdict(tree, faults, notes[name], log, self.limits)
             self.counts.update(note["saw"] for note in notes[name] if note["saw"] not in _FAULTS)
@@ -209,15 +233,17 @@ class _Host(Recorder):
             readers=pool,
             threads=pool,
         )
-        play = programs.agent(self, trial.random, version)
+        play = programs.agent(self, trial.random, version, bool(trial.limits.limits))
 
         async def agent(turn):
-            looks = turn.inputs == ["What is saved?"]
+            looks = turn.inputs == [_LOOK]
             return state.read(turn.state, turn.session_id) if looks else await play(turn)
 
         # Each start of unchanged code is a deploy, which must hold no turn. Changed code has no
         # version, so that a turn which it does not fit fails, as the judge expects.
         named = None if version or not trial.deploys else _IDS.new()
+        trial.counts["deploys"] += bool(named and trial.counts["starts"])
+        trial.counts["starts"] += 1
         agents = {programs.AGENT: agent}
         self._system = System(ports, agents, Rules(), trial.limits, app_version=named)
 

@@ -1,18 +1,22 @@
 """Runs a range of seeds, or with --seed tells the whole story of one."""
 
 import argparse
-import gc
 import sys
-import time
 from collections import Counter
 
 from tenure.journal import codec
 from tenure.ports.store import Append
+from tests.simulation.variants import DeployedWorld, LimitedWorld, ScheduledWorld, world_of
 from tests.simulation.world import World
+from tests.support import seeds
+
+_WORLDS = {kind.__name__: kind for kind in (World, DeployedWorld, LimitedWorld, ScheduledWorld)}
+_COUNTED = {"session.signal.admitted": "signals", "schedule.ticked": "ticks"}
 
 
-def report(seed, violations):
-    lines = [f"Seed {seed} fails. Repeat it with: python -m tests.simulation --seed {seed}"]
+def report(seed, violations, kind=World):
+    command = f"python -m tests.simulation --seed {seed} --world {kind.__name__}"
+    lines = [f"Seed {seed} fails. Repeat it with: {command}"]
     return "\n  ".join([*lines, *dict.fromkeys(map(str, violations))])
 
 
@@ -28,33 +32,36 @@ def tell_story(world):
             print(f"{when:9.4f} {what}")
 
 
+def run_range(part, job):
+    totals = Counter()
+    for seed in part:
+        world = world_of(seed)
+        if violations := world.run():
+            totals[seeds.FAILED] += 1
+            print(report(seed, violations, type(world)), flush=True)
+        commits = (what for _, what in world.trace if isinstance(what, Append))
+        totals.update(_COUNTED[v.type] for c in commits for v in c.events if v.type in _COUNTED)
+        totals.update(world.faults)
+        totals.update(world.counts)
+        totals.update(note["saw"] for note in world.recorder.notes)
+        totals["runs on several hosts"] += world.clustered
+    return totals
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     parser.add_argument("--seed", type=int)
-    parser.add_argument("--seeds", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--world", choices=_WORLDS, help="by default, the seed picks it")
+    seeds.add_options(parser)
     options = parser.parse_args()
-    alone = options.seed is not None
-    seeds = [options.seed] if alone else range(options.first, options.first + options.seeds)
-    gc.freeze()
-    gc.set_threshold(50_000)  # A run's garbage is all of one age, and is best collected at once.
-    failed, totals = 0, Counter()
-    for count, seed in enumerate(seeds, 1):
-        world = World(seed)
-        violations = world.run()
-        totals += world.faults + Counter(note["saw"] for note in world.recorder.notes)
-        totals["runs on several hosts"] += world.clustered
-        if alone:
-            tell_story(world)
-        if violations:
-            failed += 1
-            print(report(seed, violations), flush=True)
-        if count % 5000 == 0 or count == len(seeds):
-            print(
-                f"{count:,} seeds, {failed} failed, {time.process_time():.0f} s of CPU", flush=True
-            )
-    print(", ".join(f"{name} {count:,}" for name, count in sorted(totals.items())))
-    return 1 if failed else 0
+    if options.seed is None:
+        return seeds.run_all(run_range, options)
+    world = _WORLDS.get(options.world, world_of)(options.seed)
+    violations = world.run()
+    tell_story(world)
+    if violations:
+        print(report(options.seed, violations, type(world)))
+    return 1 if violations else 0
 
 
 if __name__ == "__main__":

@@ -49,14 +49,21 @@ class Process:
             threads=_Workers(self, self.loop, slow=0.3),
             cluster=cluster if world.clustered else None,
         )
-        agents = {**scripted.agents(world.recorder, world.random), POISON: self._poison}
+        agents = scripted.agents(world.recorder, world.random, versions=1 if world.deploys else 2)
+        world.counts["deploys"] += world.deploys and len(world.timeline.loops) > 1 + len(world.skew)
         observers = [
             Observer(on_failure=world.timeline.errors.append),
             world.recorder.observer(world.limits.cancel_timeout, self.loop.time),
             *world.observers(self),
         ]
         self.system = System(
-            ports, agents, world.rules, world.limits, observers=observers, host=self.id
+            ports,
+            {**agents, POISON: self._poison},
+            world.rules,
+            world.limits,
+            observers=observers,
+            host=self.id,
+            app_version=self.id if world.deploys else None,
         )
         await self.system.start()
         self.runtime = runtime_of(self.system)

@@ -7,6 +7,7 @@ import pytest
 from tenure.kernel import events
 from tenure.ports.store import Append
 from tests.simulation.__main__ import report
+from tests.simulation.variants import DeployedWorld
 from tests.simulation.world import World
 
 SEEDS, A_TEST = 2000, 200
@@ -17,6 +18,12 @@ def test_no_seed_breaks_an_invariant(first):
     for seed in range(first, first + A_TEST):
         violations = World(seed).run()
         assert not violations, report(seed, violations)
+
+
+def test_no_turn_is_held_by_a_deploy_of_the_same_code():
+    for seed in range(100):
+        violations = DeployedWorld(seed).run()
+        assert not violations, report(seed, violations, DeployedWorld)
 
 
 def test_a_seed_tells_the_same_story_in_any_process(monkeypatch):

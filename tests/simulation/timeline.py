@@ -3,8 +3,11 @@
 import asyncio
 from collections import deque
 from contextlib import suppress
+from contextvars import copy_context
 from heapq import heappop, heappush
 from itertools import count
+
+from tenure import bridge
 
 
 class Timeline:
@@ -15,11 +18,11 @@ class Timeline:
         self.returned = []
         """Each coroutine that a thread has returned, with the loop that is to run it."""
         self.ready, self._timers, self._order = deque(), [], count()
-        self._loops = []
+        self.loops, self._running = [], None
 
     def new_loop(self):
-        self._loops.append(_Loop(self))
-        return self._loops[-1]
+        self.loops.append(_Loop(self))
+        return self.loops[-1]
 
     def at(self, when, handle):
         heappush(self._timers, (when, next(self._order), handle))
@@ -38,28 +41,54 @@ class Timeline:
             if loop.held is not None:
                 loop.held.append(handle)
                 continue
-            asyncio._set_running_loop(loop)
-            handle._run()
+            if loop is not self._running:
+                asyncio._set_running_loop(loop)
+                self._running = loop
+            try:
+                handle._context.run(handle._callback, *handle._args)
+            except (Exception, asyncio.CancelledError) as error:
+                self.errors.append(error)
             return True
         return False
 
     def failures(self):
         """The tasks that raised, and that no one has asked about it."""
-        return [task for loop in self._loops for task in loop.tasks if task._log_traceback]
+        return [task for loop in self.loops for task in loop.tasks if task._log_traceback]
 
     def close(self):
         """Only now does a killed process's code unwind, when nothing that it does can matter."""
         self.errors = []
-        for loop in self._loops:
+        for loop in self.loops:
             asyncio._set_running_loop(loop)
             for task in loop.tasks:
                 task._log_destroy_pending = False
                 with suppress(Exception, asyncio.CancelledError):
                     task.get_coro().close()
+            bridge._bridges.pop(loop, None)  # The calls that it never got would keep it alive.
         asyncio._set_running_loop(None)
         for coroutine, loop in self.returned:
             if loop.killed:
                 coroutine.close()  # A dead process gives no warning that it was never awaited.
+
+
+class _Handle:
+    """As asyncio's handles, without their cost. A run makes hundreds."""
+
+    __slots__ = ("_args", "_callback", "_cancelled", "_context", "_loop", "_when")
+
+    def __init__(self, callback, args, loop, context, when=None):
+        self._callback, self._args, self._loop, self._when = callback, args, loop, when
+        self._context = copy_context() if context is None else context
+        self._cancelled = False
+
+    def cancel(self):
+        self._cancelled, self._callback, self._args = True, None, None
+
+    def cancelled(self):
+        return self._cancelled
+
+    def when(self):
+        return self._when
 
 
 class _Loop(asyncio.AbstractEventLoop):
@@ -80,7 +109,7 @@ class _Loop(asyncio.AbstractEventLoop):
         return self._timeline.now
 
     def call_soon(self, callback, *args, context=None):
-        handle = asyncio.Handle(callback, args, self, context)
+        handle = _Handle(callback, args, self, context)
         self._timeline.ready.append(handle)
         return handle
 
@@ -91,7 +120,7 @@ class _Loop(asyncio.AbstractEventLoop):
         return self.call_at(self._timeline.now + delay + 1e-9, callback, *args, context=context)
 
     def call_at(self, when, callback, *args, context=None):
-        handle = asyncio.TimerHandle(when, callback, args, self, context)
+        handle = _Handle(callback, args, self, context, when)
         self._timeline.at(when, handle)
         return handle
 
@@ -121,6 +150,3 @@ class _Loop(asyncio.AbstractEventLoop):
 
     def get_debug(self):
         return False
-
-    def _timer_handle_cancelled(self, handle):
-        pass

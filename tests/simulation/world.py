@@ -36,6 +36,8 @@ class _Injected(Exception):
 
 
 class World:
+    deploys = False
+
     def __init__(self, seed, hosts=None):
         random = self.random = Random(seed)
         self.seed, self.timeline, self.recorder = seed, Timeline(), Recorder()
@@ -43,7 +45,7 @@ class World:
         """The loop of all that is not a host, which no fault touches."""
         self.database, self.blobs, self.ears = Database(self.outside.time), MemoryBlobs(), {}
         self.reader = Reader(MemoryStore(self.database), self.blobs)
-        self.faults, self.trace = Counter(), []
+        self.faults, self.counts, self.trace = Counter(), Counter(), []
         self.locked = {}
         """For a session's id, the time until which the store turns its writes down."""
 

@@ -103,6 +103,7 @@ def show(report: ChaosReport) -> None:
     click.echo(f"Faults:   {report.faults:,} ({_listed(report.faults_by_kind)})")
     click.echo(f"Inputs:   {report.inputs:,} acknowledged; heard of: {_listed(report.outcomes)}")
     click.echo(f"Effects:  {report.effects:,} runs")
+    click.echo(f"Used:     {_listed(report.used)}")
     for violation in report.violations[:_VIOLATIONS_SHOWN]:
         echo(str(violation))
     broken = len(report.violations)

@@ -27,7 +27,7 @@ class ClusterHarness(ChaosHarness):
         self.settings |= {"store": url, "redis": self._redis.url}
 
     def faults(self) -> dict[Callable[[], object], float]:
-        return {
+        return self.worker_faults() | {
             self.kill_process: 2,
             self.stop_process: 2,
             self.restart_postgres: 0.7,

@@ -8,9 +8,10 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -21,10 +22,11 @@ from pydantic_core import to_json
 from tenure.host.assembly import assemble
 from tenure.journal.reading import Reader
 from tenure.kernel.errors import CannotStart
-from tenure.kernel.events import Json
+from tenure.kernel.events import Json, ScheduleTicked, SignalAdmitted
 from tenure.ports.store import FIRST_KEY
-from tenure.testing.invariants import check
-from tenure.testing.recorder import FileRecorder, Violation
+from tenure.testing import programs, scripted
+from tenure.testing.invariants import check, log_of
+from tenure.testing.recorder import FileRecorder, Violation, grouped
 from tenure.testing.runtime import scratch_settings
 
 _START_SECONDS = 120
@@ -45,6 +47,8 @@ class ChaosReport:
     outcomes: dict[str, int]
     """Counts by outcome, of the results that reached a caller."""
     effects: int
+    used: dict[str, int]
+    """Counts of signals, ticks of schedules, calls under a shared limit, and workers."""
     violations: list[Violation]
 
 
@@ -73,11 +77,14 @@ class ChaosHarness:
         self.folder, self.seed, self.random = folder.absolute(), seed, Random(seed)
         self.settings: dict[str, Any] = {"idle_timeout": 0.3, "lease_ttl": 3, "approvals": "ask"}
         self.settings |= {"worker_block_timeout": _BLOCK_SECONDS} | (settings or {})
+        self.settings |= {} if app else {"limits": scripted.LIMITS}
         self.recorder = FileRecorder(self.folder / "notes")
         # A user's agent may cost money, and need many seconds for a step.
         pace = (4, 0.5, 3) if app else (12, 0.05, 10)
         self.job: dict[str, Json] = {"app": app, "inputs": list(inputs)}
         self.job |= zip(("callers", "pause", "kills_a_second"), pace, strict=True)
+        # Of the rounds of kills, this share is of so many sessions. Others are weighted by path.
+        self.job |= {"session_share": 0.6, "at_once": 1, "weights": {}}
         self.drain_timeout = 120.0
         """Seconds for all work to end, after the last fault."""
         self.processes: list[subprocess.Popen[bytes]] = []
@@ -93,11 +100,14 @@ class ChaosHarness:
 
     def faults(self) -> dict[Callable[[], object], float]:
         """Each fault with its weight. One that returns False was not made, and is not counted."""
-        faults: dict[Callable[[], object], float] = {}
-        if workers := self.settings.get("workers"):
-            faults = {self.kill_worker: 1, self.stop_worker: 1, self.ask_for_reload: 0.5}
-        kills = 0.5 if workers else 1  # A host with workers takes longer to start again.
+        faults = self.worker_faults()
+        kills = 0.5 if faults else 1  # A host with workers takes longer to start again.
         return faults | {self.fail_store: 2, self.stop_process: 1, self.kill_process: kills}
+
+    def worker_faults(self) -> dict[Callable[[], object], float]:
+        if not self.settings.get("workers"):
+            return {}
+        return {self.kill_worker: 1, self.stop_worker: 1, self.ask_for_reload: 0.5}
 
     def later(self, seconds: float, undo: Callable[[], object]) -> None:
         self._undo.append((time.monotonic() + seconds, undo))
@@ -232,7 +242,16 @@ class ChaosHarness:
     def _check(self, seconds: float) -> ChaosReport:
         notes, faults = list(self.recorder.all_notes()), self._fault_counts()
         with ExitStack() as resources:
-            violations = self._violations + check(self._reader(resources), notes)
+            reader = self._reader(resources)
+            violations = [*self._violations, *check(reader, notes), *self._limit_breaches()]
+            logged = Counter(v.type for key in reader.every_key() for v in log_of(reader, key))
+        saw = Counter(note["saw"] for note in notes)
+        used = {
+            "signals": logged[SignalAdmitted.TYPE],
+            "ticks": logged[ScheduleTicked.TYPE],
+            "limited effects": saw["limited"],
+            "workers": saw["worker"],
+        }
         inputs = {n["input"] for n in notes if n["saw"] == "receipt" and n["accepted"]}
         outcomes = {n["input"]: n["outcome"] for n in notes if n["saw"] == "result"}
         return ChaosReport(
@@ -242,9 +261,20 @@ class ChaosHarness:
             dict(faults),
             len(inputs),
             dict(Counter(outcomes.values())),
-            sum(note["saw"] == "ran" for note in notes),
+            saw["ran"],
+            used,
             violations,
         )
+
+    def _limit_breaches(self) -> Iterator[Violation]:
+        """A host that is taken for dead may pass a limit, so of several each is judged alone."""
+        notes = self.recorder.seen("limited")
+        is_alone = self._hosts == 1 and self.settings.get("backend") != "ray"
+        for runs in [notes] if is_alone else grouped(notes, "pid").values():
+            changes = [each for run in runs for each in ((run["began"], 1), (run["ended"], -1))]
+            most = max(accumulate(change for _, change in sorted(changes)), default=0)
+            if most > scripted.LIMITS[programs.LIMIT]["concurrency"]:
+                yield Violation("a limit holds", "", f"{most} effects ran under it at once.")
 
     def _undo_until(self, now: float) -> None:
         due, self._undo = self._undo, [each for each in self._undo if each[0] > now]

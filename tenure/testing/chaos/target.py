@@ -46,6 +46,7 @@ from tenure.turn.port import Agents
 _SESSIONS = 12
 _SECONDS_A_GENERATION = 15
 """Sessions are left for new ones this often, so that they leave memory and stay small."""
+_SCHEDULES, _MISSED = ("first", "second"), ("latest", "skip")
 _CRASHES = ("actor.crashed", "attempt.crashed", "call_failed", "callback_failed", "system.failed")
 _KILLED_WORKER = "Its process died of SIGKILL."
 
@@ -83,7 +84,7 @@ class _Target:
             agent_random, empty = Random(job["notes"]), self._recorder.folder.with_name("code")
             empty.mkdir(exist_ok=True)
             os.chdir(empty)
-        agents = agents or scripted.agents(self._recorder, agent_random)
+        agents = agents or scripted.agents(self._recorder, agent_random, limited=True)
         self._host = Host(
             agents,
             settings,
@@ -108,9 +109,8 @@ class _Target:
             self._store.may_fail = True
             operator = tasks.create_task(self._operate())
             callers = (self._call() for _ in range(self._job["callers"]))
-            await asyncio.gather(
-                self._kill_actors(), self._sample_usage(), self._reload(), *callers
-            )
+            chores = self._kill_actors(), self._sample_usage(), self._reload(), self._schedule()
+            await asyncio.gather(*chores, *callers)
             await self._wait_until_drained()
             operator.cancel()
 
@@ -127,32 +127,50 @@ class _Target:
 
     async def _call(self) -> None:
         while True:
-            generation = int(time.time() / _SECONDS_A_GENERATION) % 10_000
-            session_id = f"g{generation}-{self._random.randrange(_SESSIONS)}"
-            await self._load.act(self._runtime, session_id)
+            await self._load.act(self._runtime, self._some_session())
             if self._draining:
                 return
             await asyncio.sleep(self._random.random() * self._job["pause"])
+
+    def _some_session(self) -> str:
+        generation = int(time.time() / _SECONDS_A_GENERATION) % 10_000
+        return f"g{generation}-{self._random.randrange(max(_SESSIONS, self._job['callers']))}"
+
+    async def _schedule(self) -> None:
+        """Keeps setting a few schedules, which so move from one session to another."""
+        random = self._random
+        while not (self._draining or self._job["app"]):
+            how: Any = {"every": random.choice([0.5, 2]), "missed": random.choice(_MISSED)}
+            with suppress(TenureError):
+                name, session = random.choice(_SCHEDULES), self._some_session()
+                await self._runtime.schedule(name, scripted.TICK, session=session, **how)
+            await asyncio.sleep(random.random() * 2)
 
     async def _operate(self) -> None:
         while True:
             await self._load.operate(self._runtime)
             await asyncio.sleep(0.1)
             if self._draining:
+                for name in _SCHEDULES:
+                    with suppress(TenureError):
+                        await self._runtime.unschedule(name)
                 await self._skip_long_sleeps()
 
     async def _kill_actors(self) -> None:
         while not self._draining:
             nodes = [node for node in walk(await self._runtime.tree()) if node.status == "running"]
             sessions = [node for node in nodes if "waiting_for" in node.detail]
-            others = [node for node in nodes if node not in sessions]
-            node = self._random.choice(
-                sessions if sessions and self._random.random() < 0.6 else others
-            )
-            with suppress(TenureError):
-                await self._runtime.kill(node.path)
-                kind = "session" if node in sessions else node.path
-                self._recorder.note("fault", "", fault="kill actor", actor=kind)
+            others = [node for node in nodes if "waiting_for" not in node.detail]
+            weights = [self._job["weights"].get(node.path, 1) for node in others]
+            if self._random.random() < self._job["session_share"]:
+                chosen = self._random.sample(sessions, min(len(sessions), self._job["at_once"]))
+            else:
+                chosen = self._random.choices(others, weights)
+            for node in chosen:
+                with suppress(TenureError):
+                    await self._runtime.kill(node.path)
+                    kind = "session" if "waiting_for" in node.detail else node.path
+                    self._recorder.note("fault", "", fault="kill actor", actor=kind)
             await asyncio.sleep(self._random.random() * 2 / self._job["kills_a_second"])
 
     async def _reload(self) -> None:

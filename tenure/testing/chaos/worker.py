@@ -20,7 +20,7 @@ NOTES = "TENUREX_CHAOS_NOTES"
 
 
 async def app() -> AsyncIterator[Agents]:
-    yield scripted.agents(_recorder(), Random())
+    yield scripted.agents(_recorder(), Random(), limited=True)
 
 
 def observer(settings: Settings) -> Observer:

@@ -9,6 +9,16 @@ from tenure.testing.programs.checker import check
 from tenure.testing.programs.generator import generate
 from tenure.testing.programs.interpreter import agent, play
 from tenure.testing.programs.responder import answer, is_from_a_program
-from tenure.testing.programs.run import AGENT, content
+from tenure.testing.programs.run import AGENT, LIMIT, content
 
-__all__ = ["AGENT", "agent", "answer", "check", "content", "generate", "is_from_a_program", "play"]
+__all__ = [
+    "AGENT",
+    "LIMIT",
+    "agent",
+    "answer",
+    "check",
+    "content",
+    "generate",
+    "is_from_a_program",
+    "play",
+]

@@ -10,7 +10,7 @@ from tenure import ChildFailed, Conflict, NotDone
 from tenure.kernel.events import Json
 from tenure.testing.programs.generator import FOREVER, NAMES
 from tenure.testing.programs.jobs import as_passed, job_at
-from tenure.testing.programs.run import AGENT, _Scope, content
+from tenure.testing.programs.run import AGENT, LIMIT, _Scope, content
 from tenure.testing.programs.tree import AstNode
 
 PLANNED_ERRORS = (ConnectionError, NotDone)
@@ -30,14 +30,18 @@ async def _call_once(scope: _Scope, node: AstNode) -> None:
     run, options = scope.run, node.options
     name, passed = options.get("name", NAMES[0]), as_passed(scope, node)
     key = f"{run.program}:{node.place}" if options.get("keyed") else None
+    # A call that waits for others while it holds a share could use the limit up for good.
+    limit = LIMIT if run.limited and options.get("limited") and not node.body else None
+    if limit:
+        run.note("throttled", place=node.place)
     if node.kind == "step":
         retries = options.get("retries", 0)
-        pending = run.turn.step(name, passed[0], *passed[1:], key=key, retries=retries)
+        pending = run.turn.step(name, passed[0], *passed[1:], key=key, retries=retries, limit=limit)
     else:
         reconcile = job_at(scope, node).look_up if options.get("reconcile") else None
         idempotent = bool(options.get("idempotent"))
         pending = run.turn.effect(
-            name, *passed, key=key, idempotent=idempotent, reconcile=reconcile
+            name, *passed, key=key, idempotent=idempotent, reconcile=reconcile, limit=limit
         )
     try:
         _, *tallies = await _noted(scope, node, pending)
@@ -62,6 +66,25 @@ async def sleep(scope: _Scope, node: AstNode) -> None:
         return [node.place]
 
     await _noted(scope, node, slept())
+
+
+async def receive(scope: _Scope, node: AstNode) -> None:
+    """The signal's name and its value are both of this place alone."""
+    turn, name = scope.run.turn, signal_name(scope.run.program, node)
+
+    async def received() -> Json:
+        if not (patience := node.options["patience"]):
+            await turn.signal(turn.session_id, name, node.place)
+        try:
+            return [await turn.receive(name, timeout=patience)]
+        except TimeoutError:
+            return [node.place, None]
+
+    await _noted(scope, node, received())
+
+
+def signal_name(program: str, node: AstNode) -> str:
+    return f"{program}:{node.place}"
 
 
 async def approval(scope: _Scope, node: AstNode) -> None:

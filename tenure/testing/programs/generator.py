@@ -99,6 +99,7 @@ class _Generator:
                 self._effect: 6,
                 self._approval: 3,
                 self._sleep: 1.5,
+                self._receive: 1.5 * (not context.in_step),
                 self._tally: 1.5 * self._stateful,
                 self._assign: 0.7 * (self._stateful and ordered),
                 self._read: 2
@@ -164,6 +165,7 @@ class _Generator:
             sync=self._chance(0.2),
             slow=self._random.choice([0, 0, 0.01, 0.04]),
             writes=self._stateful and self._pick(writes),
+            limited=self._chance(0.4),
         )
 
     def _approval(self, context: _Context) -> AstNode:
@@ -174,6 +176,10 @@ class _Generator:
 
     def _sleep(self, context: _Context) -> AstNode:
         return self._make("sleep", seconds=self._random.choice(_SECONDS))
+
+    def _receive(self, context: _Context) -> AstNode:
+        """Without `patience`, the program sends the signal itself. With it, a caller may."""
+        return self._make("receive", patience=self._random.choice((None, None, *_SECONDS[1:])))
 
     def _nested(self, context: _Context) -> AstNode:
         inside = context.deeper(in_step=True, alone=not context.loose)

@@ -17,22 +17,33 @@ from tenure.testing.recorder import Recorder
 _LONGEST_IO = 0.02
 
 
-def agent(recorder: Recorder, random: Random, version: int) -> Callable[[Turn], Awaitable[Json]]:
-    """An agent for inputs made by `content`. Its code is of `version` 0 or 1."""
+def agent(
+    recorder: Recorder, random: Random, version: int, limited: bool = False
+) -> Callable[[Turn], Awaitable[Json]]:
+    """An agent for inputs made by `content`. Its code is of `version` 0 or 1.
+
+    If it is `limited`, its host must have the limit `LIMIT`.
+    """
 
     async def run_program(turn: Turn) -> Json:
         [given] = turn.inputs
         tree = AstNode.load(json.loads(given["tree"]))
-        await play(turn, recorder, random, version, given["program"], tree)
+        await play(turn, recorder, random, version, given["program"], tree, limited)
         return [tree.place]
 
     return run_program
 
 
 async def play(
-    turn: Turn, recorder: Recorder, random: Random, version: int, program: str, tree: AstNode
+    turn: Turn,
+    recorder: Recorder,
+    random: Random,
+    version: int,
+    program: str,
+    tree: AstNode,
+    limited: bool = False,
 ) -> None:
-    run = _Run(turn, recorder, random, version, program, tree, _HANDLERS)
+    run = _Run(turn, recorder, random, version, program, tree, _HANDLERS, limited)
     run.note("began", turn=turn.number, version=version, may_fail=_may_fail(tree))
     scope = _Scope(run, tree.place, [])
     if stateful := tree.has("writes"):
@@ -90,6 +101,7 @@ _HANDLERS: dict[str, Callable[[_Scope, AstNode], Awaitable[None]]] = {
     "effect": calls.call,
     "approval": calls.approval,
     "sleep": calls.sleep,
+    "receive": calls.receive,
     "child": calls.child,
     "overdue": calls.overdue,
     "hold": calls.hold,

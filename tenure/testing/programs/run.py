@@ -6,6 +6,7 @@ Each of these notes names its `program` and its `run`:
 |------------|------------------------------------|----------------------------------------------|
 | `began`    | `turn`, `version`, `may_fail`      | The agent function was entered.              |
 | `asked`    | `place`, `kind`, `seconds`         | It makes a recorded call or sets a deadline. |
+| `throttled`| `place`                            | The call is under the shared limit.          |
 | `entered`  | `place`, `action`, `idempotent`    | A step's or an effect's function runs.       |
 | `landed`   | `place`, `action`, `idempotent`    | An effect changed the world.                 |
 | `got`      | `place`, `lane`, `value`, `failed` | A call returned or raised.                   |
@@ -36,6 +37,8 @@ from tenure.testing.recorder import Recorder
 
 AGENT = "program"
 """The name that a host must give the agent, by which programs start their children."""
+LIMIT = "provider"
+"""The shared limit that some of the calls of a `limited` agent are under."""
 
 
 def content(program: str, tree: AstNode) -> Json:
@@ -54,6 +57,7 @@ class _Run:
     tree: AstNode
     handlers: dict[str, Callable[[_Scope, AstNode], Awaitable[None]]]
     """What to do for each kind of node."""
+    limited: bool = False
     id: str = field(init=False)
     jobs: dict[str, Any] = field(default_factory=dict)
     """The object behind the call at each place, so that calling again passes the same one."""

@@ -1,8 +1,14 @@
-"""Ten minutes of load, actor kills and store failures in one process, which must not grow."""
+"""Ten minutes of load, actor kills and store failures on two hosts, which must not grow.
+
+Each has a store of its own, and one has two workers. That one is reloaded while it warms up. From
+then on its second worker keeps being killed, and its first is spared, and must not grow either.
+"""
 
 import re
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
@@ -13,6 +19,7 @@ from tenure.testing.chaos.harness import ChaosHarness
 
 ROOM = {"other MB": 1.05, "objects": 1.05, "threads": 1.5, "tasks": 1.5, "descriptors": 1.25}
 """How far the last quarter's median may be above the second's. The first quarter warms up."""
+WORKER_ROOM = {"worker MB": 1.05, "worker threads": 1.5, "worker descriptors": 1.25}
 
 
 # SQLite's page caches fill up to their fixed size as the file grows, so they are counted apart.
@@ -26,24 +33,30 @@ def tell():
         time.sleep(1)
 
 threading.Thread(target=tell, daemon=True).start()
-main(None)
+main()
 """
 
 
 class Soak(ChaosHarness):
     target_command = (sys.executable, "-c", TARGET)
 
-    def __init__(self, folder, seconds):
-        super().__init__(folder, seed=1)
-        self.seconds, self.samples = seconds, []
+    def __init__(self, folder, seconds, workers):
+        # The default is kept, lest a busy machine get the spared worker killed.
+        super().__init__(folder, seed=1, settings={"workers": workers, "worker_block_timeout": 90})
+        self.seconds, self.samples, self._warming_up = seconds, [], True
+        self.rooms = ROOM | (WORKER_ROOM if workers else {})
+        if workers:
+            self.job["weights"] = {"/": 0, "/workers": 0, "/workers/1": 0, "/workers/2": 0.2}
 
     def faults(self):
-        """A new process would start level again, so this one is never killed."""
-        return {self.stop_process: 1, self.fail_store: 2}
+        """A new process would start level again, so the host's is never killed."""
+        reloads = 0.3 * (self._warming_up and bool(self.settings["workers"]))
+        return {self.stop_process: 1, self.fail_store: 2, self.ask_for_reload: reloads}
 
     def sample(self, seconds, faults):
+        self._warming_up = seconds < self.seconds / 10
         process = psutil.Process(self.processes[0].pid)
-        if usage := [note for note in self.recorder.notes_for("") if note["saw"] == "usage"]:
+        if usage := self.recorder.seen("usage"):
             told = re.findall(r"sqlite (\d+)", (self.folder / "hosts.log").read_text())
             sqlite = max(map(int, told[-4:]))  # The spare process tells too, and has none.
             outside = {
@@ -52,29 +65,50 @@ class Soak(ChaosHarness):
                 "threads": process.num_threads(),
                 "descriptors": process.num_fds(),
             }
-            self.samples.append(usage[-1] | outside)
+            self.samples.append(usage[-1] | outside | self._oldest_worker())
         return seconds >= self.seconds
+
+    def _oldest_worker(self):
+        for note in self.recorder.seen("worker"):
+            with suppress(psutil.Error):
+                if (worker := psutil.Process(note["pid"])).create_time() == note["started"]:
+                    return {
+                        "worker": worker.pid,
+                        "worker MB": worker.memory_info().rss / 1e6,
+                        "worker threads": worker.num_threads(),
+                        "worker descriptors": worker.num_fds(),
+                    }
+        return {}
 
     def quarters(self, gauge):
         size = len(self.samples) // 4
         parts = (self.samples[at * size : (at + 1) * size] for at in range(4))
-        return [median(sample[gauge] for sample in part) for part in parts]
+        return [median(sample.get(gauge, 0) for sample in part) for part in parts]
+
+    def show_growth(self):
+        """Returns whether anything has grown, or could not be watched."""
+        failed = False
+        for gauge, room in ({"SQLite MB": None} | self.rooms).items():
+            quarters = self.quarters(gauge)
+            failed |= (grows := bool(room and quarters[3] > quarters[1] * room))
+            medians = "".join(f"{each:12,.1f}" for each in quarters)
+            print(f"{gauge:18}{medians}  {'GROWS' if grows else 'level' if room else ''}")
+        if len({each.get("worker") for each in self.samples[len(self.samples) // 3 :]}) > 1:
+            print("The spared worker was replaced, so its figures say nothing.")
+            return True
+        return failed
 
 
 def main(seconds=600):
-    with tempfile.TemporaryDirectory(prefix="tenure-soak-") as folder:
-        soak = Soak(Path(folder), float(seconds))
-        report = soak.run(soak.sample)
-    show(report)
-    grown = False
-    print("SQLite MB  ", "".join(f"{each:12,.1f}" for each in soak.quarters("SQLite MB")))
-    for gauge, room in ROOM.items():
-        quarters = soak.quarters(gauge)
-        level = quarters[3] <= quarters[1] * room
-        grown |= not level
-        medians = "".join(f"{each:12,.1f}" for each in quarters)
-        print(f"{gauge:12}{medians}  {'level' if level else 'GROWS'}")
-    return grown or bool(report.violations)
+    with tempfile.TemporaryDirectory(prefix="tenure-soak-") as folder, ThreadPoolExecutor() as pool:
+        soaks = [Soak(Path(folder, str(workers)), float(seconds), workers) for workers in (0, 2)]
+        reports = list(pool.map(lambda soak: soak.run(soak.sample), soaks))
+    failed = False
+    for soak, report in zip(soaks, reports, strict=True):
+        print(f"\nWith {soak.settings['workers']} workers, {report.seconds:.0f} s.")
+        show(report)
+        failed |= soak.show_growth() or bool(report.violations)
+    return failed
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ def test_the_built_in_agent_comes_through_every_kind_of_fault():
     assert {"kill actor", "kill process", "stop process", "fail store"} <= {
         *verdict["faults_by_kind"]
     }
+    assert verdict["used"].keys() == {"signals", "ticks", "limited effects", "workers"}
     assert not list(Path("scratch").iterdir())
 
 

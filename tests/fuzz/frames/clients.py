@@ -19,7 +19,7 @@ from tenure.testing.runtime import scratch_settings
 from tests.fuzz.mutation import lines
 
 _INPUTS_A_HOST = 200
-_DRAIN_SECONDS = 0.3
+_DRAIN_SECONDS = 0.1
 _VALUES = {
     **dict.fromkeys(["turn", "after_turn", "last", "before", "limit", "from_seq", "offset"], 1),
     **dict.fromkeys(
