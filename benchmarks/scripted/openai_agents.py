@@ -12,6 +12,13 @@ from benchmarks.scripted import Script, look_up, new_id
 from tenure.integrations.openai_agents import durable
 
 _CONFIG = sdk.RunConfig(tracing_disabled=True)
+_USAGE = responses.ResponseUsage.construct(
+    input_tokens=50,
+    input_tokens_details={"cached_tokens": 0},
+    output_tokens=100,
+    output_tokens_details={"reasoning_tokens": 0},
+    total_tokens=150,
+)
 
 
 class _Model(sdk.Model):
@@ -37,7 +44,7 @@ class _Model(sdk.Model):
                     logprobs=[],
                 )
             item = assistant_message("".join(chunks), item_id=new_id())
-        whole = responses.Response.model_construct(id=new_id(), output=[], usage=None)
+        whole = responses.Response.model_construct(id=new_id(), output=[], usage=_USAGE)
         whole.output = [item]
         yield responses.ResponseCompletedEvent(
             type="response.completed", response=whole, sequence_number=0

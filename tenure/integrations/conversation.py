@@ -12,7 +12,6 @@ from functools import partial
 
 from tenure import logs
 from tenure.integrations import installed, outages, tokens
-from tenure.integrations.changes.seals import Seals
 from tenure.integrations.changes.tracker import Tracker, _TrackedCall
 from tenure.integrations.content import Content, as_text, content_of
 from tenure.integrations.context import setting
@@ -80,10 +79,10 @@ class Conversation:
         self.unsaved = with_plain_results(unsaved)
         """The turns since the last one that succeeded."""
         self.past = history.messages
-        """The messages of earlier turns."""
+        """The messages of earlier turns. Later turns share them, so they must not be changed."""
         self.prompt = content_of(turn._contents)
-        self.seals = Seals()
-        """For a framework whose messages are objects."""
+        self.seals = history.seals
+        """They load `past` as the framework's own messages, which a hook may change."""
         self._transcript = MessageLog(turn._attempt, self.past)
         self._tracker, self._keeper = Tracker(turn), StateKeeper(turn, unsaved)
         self._left_by_stops = left_by_stops(unsaved)
@@ -116,6 +115,7 @@ class Conversation:
         with setting(_current, self), self._tracker.entered():
             yield
             self._transcript.flush()
+        self._history.pass_on_seals()
 
     @contextmanager
     def nested(self, label: str) -> Iterator[Conversation]:

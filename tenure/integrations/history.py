@@ -13,12 +13,14 @@ import re
 from asyncio import to_thread
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import replace
 from weakref import ref
 
 from pydantic_core import to_json
 
 from tenure.integrations import cache
+from tenure.integrations.changes.seals import Seals
 from tenure.integrations.content import caption_of
 from tenure.integrations.options import Options
 from tenure.integrations.outages import is_too_long
@@ -67,6 +69,9 @@ class History:
         self._first = 1
         self.summary: str | None = None
         self.messages: list[Json] = []
+        """Later turns share each of these, so none may be changed."""
+        self.seals = Seals()
+        self._entry: cache.Entry | None = None
 
     @classmethod
     async def read(
@@ -93,17 +98,25 @@ class History:
             self._turns, self._first, self.summary = list(known.turns), known.first, known.summary
         added, before = self._add(turns), (self._first, self._preface_text)
         if known and known.made_for() is options and (known.first, known.preface) == before:
-            preface, messages = pickle.loads(known.messages)
-            messages = self._go_on(preface, messages, added)
+            (preface, old), weight = known.read(), known.weight
+            self.seals, known.seals = known.seals or self.seals, None
+            messages = self._go_on(preface, old[:], added)
         else:
-            preface = self.preface
-            turns_kept = self._unpickled() if known else added
-            messages = self._go_on(preface, preface[:], turns_kept)
+            preface, old, weight = self.preface, [], 0
+            messages = self._go_on(preface, preface[:], self._unpickled() if known else added)
         if self._turns:
+            if messages[: len(old)] != old:
+                old, weight = [], 0
+            weight += cache.weight_of(messages[len(old) :])
             state = tuple(self._turns), self._first, self.summary, self._preface_text
-            pickled = pickle.dumps((preface, messages))
-            cache.put(attempt, cache.Entry(bookmark, *state, ref(options), pickled))
+            self._entry = cache.Entry(bookmark, *state, ref(options), (preface, messages), weight)
+            cache.put(attempt, self._entry)
         return turns, bookmark["whole"]
+
+    def pass_on_seals(self) -> None:
+        """Lets the next turn use the framework's messages that this one has loaded."""
+        if self._entry:
+            self._entry.keep(self.seals)
 
     def _add(self, turns: list[PastTurn]) -> list[PastTurn]:
         """Takes in the next turns with their latest cut, and gives those that it leaves."""
@@ -119,7 +132,8 @@ class History:
             self._drop(cut)
         turns = [turn for turn in turns if turn.number >= self._first]
         self._turns += ((turn.number, pickle.dumps(turn)) for turn in turns)
-        return turns
+        # An integration reads the turns that did not succeed, and the messages must share nothing.
+        return [turn if turn.outcome == "succeeded" else deepcopy(turn) for turn in turns]
 
     def _unpickled(self) -> list[PastTurn]:
         return [pickle.loads(turn) for _, turn in self._turns]

@@ -16,6 +16,7 @@ from tenure.integrations.options import Options
 from tenure.integrations.transcript import UNKNOWN
 from tenure.journal.history import HistoryReader
 from tenure.testing import throwaway
+from tenure.values.data import copy_of
 from tests.integrations.differential import World, see_through
 from tests.integrations.frameworks import langchain_model, pydantic_model
 from tests.integrations.plain import Messages
@@ -43,13 +44,13 @@ class Chat:
 
     async def __call__(self, turn):
         conversation = await Conversation.open(turn, self.options, WithTools())
-        past = [dict(each) for each in conversation.past]
-        messages = [*conversation.past, {"user": turn.text}]
+        loaded = conversation.seals.load(conversation.past, copy_of)
+        past = copy_of(loaded)
         try:
             with conversation.entered():
-                await self.converse(turn.text, messages)
+                await self.converse(turn.text, [*loaded, {"user": turn.text}])
         finally:
-            for each in conversation.past:
+            for each in loaded:
                 each["spoilt"] = True
             conversation.past.clear()
         return past

@@ -11,6 +11,7 @@ from dataclasses import is_dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
+from operator import is_
 from typing import Any
 
 from pydantic import BaseModel
@@ -34,44 +35,109 @@ class Seal:
         self.copies = [part.copy() if part else _EMPTY[type(part)] for part in parts]
 
     def is_intact(self) -> bool:
-        try:
-            return self.parts == self.copies
-        except Exception:  # Something has been put in it that does not compare, such as an array.
-            return False
+        return _are_equal(self.parts, self.copies)
 
 
 class Seals:
-    """The seals on the messages that a turn loaded or dumped last."""
+    """The seals on a conversation's messages: those that were loaded, and those dumped last.
+
+    The loaded ones may pass from a turn to the next, which then loads only what is new or changed.
+    """
 
     def __init__(self) -> None:
-        self._by_id: dict[int, Seal] = {}
+        self._dumped: dict[int, Seal] = {}
+        self._hold([])
 
-    def add(self, values: Iterable[object], data: Iterable[Json]) -> None:
-        """Seals values that have just been loaded from `data`, and that share nothing with it."""
-        for value, each in zip(values, data, strict=True):
-            if (parts := _parts_of(value)) is not None:
-                self._by_id[id(value)] = Seal(value, each, parts)
+    def load(self, data: list[Json], load: Callable[[list[Json]], list[Any]]) -> list[Any]:
+        """The messages that `data` stands for, sealed. `load` must share nothing with its input."""
+        seals: Iterable[Seal] = self._loaded.values()
+        if not _are_equal(self._parts, self._copies):
+            seals = filter(Seal.is_intact, seals)
+        by_data = {id(seal.data): seal for seal in seals}
+        found = [by_data.pop(id(each), None) for each in data]
+        values = [seal and seal.value for seal in found]
+        missing = [at for at, seal in enumerate(found) if seal is None]
+        for at, value in zip(missing, load([data[at] for at in missing]), strict=True):
+            values[at], found[at] = value, _sealed(value, data[at])
+        self._hold(list(filter(None, found)))
+        return values
+
+    def _hold(self, seals: list[Seal]) -> None:
+        self._loaded = {id(seal.value): seal for seal in seals}
+        self._parts, self._copies = [each.parts for each in seals], [each.copies for each in seals]
+
+    def forget_dumped(self) -> None:
+        self._dumped = {}
 
     def intact(self, values: Iterable[object]) -> dict[int, Seal]:
         """The seals of those values that have not changed, by the values' ids."""
-        seals = map(self._by_id.get, map(id, values))
-        return {id(seal.value): seal for seal in seals if seal and seal.is_intact()}
+        ids, loaded, dumped = list(map(id, values)), self._loaded, self._dumped
+        if _are_equal(self._parts, self._copies):
+            found = {key: seal for key in ids if (seal := loaded.get(key))}
+            seals = [dumped.get(key) for key in dumped.keys() & ids]
+        else:
+            found, seals = {}, [dumped.get(key) or loaded.get(key) for key in ids]
+        return found | {id(seal.value): seal for seal in seals if seal and seal.is_intact()}
 
     def dump(self, values: list[Any], dump: Callable[[Any], Json]) -> list[Json]:
         """The values as JSON, which the caller must not change. Only what is new is dumped."""
-        self._by_id = seals = self.intact(values)
+        seals = self.intact(values)
+        self._dumped = {key: seals[key] for key in self._dumped if key in seals}
         return [
             seal.data if (seal := seals.get(id(value))) else self._dump(value, dump)
             for value in values
         ]
 
     def _dump(self, value: object, dump: Callable[[Any], Json]) -> Json:
-        self.add([value], [data := dump(value)])
+        if seal := _sealed(value, data := dump(value)):
+            self._dumped[id(value)] = seal
         return data
 
 
-def _parts_of(value: object) -> list[Any] | None:
-    """The dicts, lists and sets in a value, or None if it could change while they do not."""
+class _SameParts:
+    """A part of a seal that is equal to its copy while the value consists of the same objects.
+
+    Two of pydantic's dataclasses, such as pydantic-ai's files, may be equal although they differ.
+    """
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def copy(self) -> list[Any]:
+        return _parts_of(self._value, set()) or []
+
+    def __eq__(self, copy: Any) -> bool:
+        return len(parts := self.copy()) == len(copy) and all(map(is_, parts, copy))
+
+
+def _are_equal(parts: list[Any], copies: list[Any]) -> bool:
+    try:
+        return parts == copies
+    except Exception:  # Something has been put in that does not compare, such as an array.
+        return False
+
+
+def _sealed(value: object, data: Json) -> Seal | None:
+    classes: set[type] = set()
+    if (parts := _parts_of(value, classes)) is None:
+        return None
+    return Seal(
+        value, data, [*parts, _SameParts(value)] if any(map(_is_validated, classes)) else parts
+    )
+
+
+@lru_cache(maxsize=4096)
+def _is_validated(cls: type) -> bool:
+    return is_dataclass(cls) and hasattr(cls, "__pydantic_validator__")
+
+
+def _parts_of(value: object, classes: set[type]) -> list[Any] | None:
+    """The dicts, lists and sets in a value, or None if it could change while they do not.
+
+    It adds the classes of the objects in the value to `classes`.
+    """
     parts: list[Any] = []
     unvisited: list[Any] = [value]
     for each in unvisited:
@@ -85,6 +151,7 @@ def _parts_of(value: object) -> list[Any] | None:
             inside = each
         elif (holders := _holders_of(cls)) is not None:
             inside = [getattr(each, name) for name in holders]
+            classes.add(cls)
         else:
             return None
         if inside:
@@ -96,17 +163,13 @@ def _parts_of(value: object) -> list[Any] | None:
 
 @lru_cache(maxsize=4096)
 def _holders_of(cls: type) -> tuple[str, ...] | None:
-    """The attributes that hold all of an instance's state, if they are never replaced.
-
-    That rules out pydantic's dataclasses, such as pydantic-ai's files, which may also compare as
-    equal when they differ.
-    """
+    """The attributes that hold all of an instance's state, if they are never replaced."""
     if issubclass(cls, BaseModel):
         is_replaced = cls.model_config.get("validate_assignment") or cls.__private_attributes__
         return (
             None if is_replaced else ("__dict__", "__pydantic_extra__", "__pydantic_fields_set__")
         )
-    is_validated = hasattr(cls, "__pydantic_validator__")
+    is_replaced = getattr(cls, "__pydantic_config__", {}).get("validate_assignment")
     has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
-    is_plain = cls.__new__ is object.__new__ and not (has_slots or is_validated)
+    is_plain = cls.__new__ is object.__new__ and not (has_slots or is_replaced)
     return ("__dict__",) if is_plain and is_dataclass(cls) and cls.__dictoffset__ else None

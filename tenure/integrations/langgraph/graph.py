@@ -161,8 +161,7 @@ class _Run:
         conversation = self._conversation
         if not self._is_chat:
             return conversation.turn._contents[-1]
-        past = state["messages"] = values.load(conversation.past)
-        conversation.seals.add(past, conversation.past)
+        past = state["messages"] = conversation.seals.load(conversation.past, values.load)
         message = values.load(self._dialect.user(conversation.prompt, self._id))
         has_no_reducer = isinstance(self._graph.channels["messages"], LastValue)
         return {"messages": [*past, message] if has_no_reducer else [message]}

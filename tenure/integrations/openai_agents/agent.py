@@ -85,7 +85,7 @@ def _first(start: Agent, top: Agent) -> Agent:
 def _input(conversation: Conversation) -> Any:
     if isinstance(conversation.prompt, str) and not conversation.past:
         return conversation.prompt
-    past = copy_of(conversation.past)  # A hook may change the items in place.
+    past = conversation.seals.load(conversation.past, copy_of)
     return [*without_open_approvals(past), DIALECT.user(conversation.prompt, "")]
 
 

@@ -23,6 +23,7 @@ _RESULT = "$openai-agents-result"
 _PARTS = "$openai-agents"
 """How stored format 1 marks a result of text, images and files."""
 _CALLS = ("function_call", "custom_tool_call")
+_MCP_APPROVALS = frozenset({"mcp_approval_request", "mcp_approval_response"})
 _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav"}
 _PLAIN_CALL = ResponseFunctionToolCall(arguments="", call_id="", name="", type="function_call")
 
@@ -84,6 +85,8 @@ def without_open_approvals(items: list[Json]) -> list[Json]:
     The provider refuses a request for approval that has no answer. And it acts on a granted one
     that no call follows, though the turn may have ended with that very call under way.
     """
+    if _MCP_APPROVALS.isdisjoint([item.get("type") for item in items]):
+        return items
     kinds = [(item.get("type"), item.get("approval_request_id")) for item in items]
     answered = {id for kind, id in kinds if kind == "mcp_approval_response"}
     last_heard = max((at for at, item in enumerate(items) if _is_the_models(item)), default=0)

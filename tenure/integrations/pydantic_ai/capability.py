@@ -11,7 +11,7 @@ from typing import Any
 import pydantic_ai as ai
 from pydantic_ai import durable_exec as engine
 from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.capabilities import OutputContext
+from pydantic_ai.capabilities import OutputContext, ReinjectSystemPrompt
 from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_core import to_jsonable_python
@@ -52,6 +52,11 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
 
     def _register_toolsets(self, agent: AbstractAgent[Any, Any]) -> None:
         """Does nothing. Calls are known by their own ids, so a toolset needs none."""
+
+    def _has_unbound_operations(self, capability: Any) -> bool:
+        """Saves a search through the classes that `durable` adds to every run, which have none."""
+        is_ours = type(capability) in (TenureDurability, _RecordTools, ReinjectSystemPrompt)
+        return not is_ours and super()._has_unbound_operations(capability)
 
     # ---- What a replay must find the same ----
 

@@ -100,13 +100,14 @@ def _unmerged(messages: list[Json], past: list[Json]) -> list[Json]:
 
     They are kept apart, so that the older turn can be left out alone.
     """
+    known = set(map(id, past))
+    others = (message for message in messages if id(message) not in known)
+    if not any(len(message["parts"]) > 1 and _is_mergeable(message) for message in others):
+        return messages
     runs: dict[bytes, list[Json]] = {}
     for is_request, group in groupby(past, _is_mergeable):
         if is_request and len(run := list(group)) > 1:
             runs[to_json([part for message in run for part in message["parts"]])] = run
-    if not runs:
-        return messages
-    known = set(map(id, past))
     return [
         each
         for message in messages
@@ -120,10 +121,9 @@ def _is_mergeable(message: Json) -> bool:
 
 def history(conversation: Conversation) -> list[ai.ModelMessage]:
     """The messages of earlier turns, sealed. A hook may change them in place."""
+    validate = ai.ModelMessagesTypeAdapter.validate_python
     past = _with_prompt_joined(conversation.past)
-    loaded = ai.ModelMessagesTypeAdapter.validate_python(copy_of(past))
-    conversation.seals.add(loaded, past)
-    return loaded
+    return conversation.seals.load(past, lambda new: validate(copy_of(new)))
 
 
 def load(messages: list[Json]) -> list[ai.ModelMessage]:
