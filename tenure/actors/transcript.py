@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from tenure.values.data import append_text
 
+_LATEST_MAX = 32
+
 
 class Delta(str):
     """A piece of a turn's text, to be added after taking back the last `discard` characters.
@@ -23,7 +25,7 @@ class Delta(str):
     input_ids: tuple[str, ...]
 
     def __new__(cls, text: str, discard: int = 0, input_ids: tuple[str, ...] = ()) -> Delta:
-        delta = super().__new__(cls, text)
+        delta = str.__new__(cls, text)
         delta.discard, delta.input_ids = discard, input_ids
         return delta
 
@@ -61,13 +63,11 @@ class _Pieces:
 
     def __init__(self) -> None:
         self.chunks: list[str] = []
-        self.size = 0
         self.paths: dict[tuple[str, ...], int] = {}
         self._numbers, self._lengths = array("I"), array("I")
 
     def add(self, calls: tuple[str, ...], text: str) -> None:
         append_text(self.chunks, text)
-        self.size += len(text)
         number = self.paths.setdefault(calls, len(self.paths))
         if not self._numbers or self._numbers[-1] != number:
             self._numbers.append(number)
@@ -103,11 +103,17 @@ class Transcript:
         """It is to be stored if the turn is cancelled."""
         self._told = 0
         """The length of the text that listeners have."""
+        self._size = 0
+        """The length of the text that this attempt has emitted."""
         self._pieces = _Pieces()
         self._by_call: dict[str, list[str]] = {}
+        self._latest: list[str] = []
+        """The latest chunks, all from inside `_latest_calls`, which those two have yet to get."""
+        self._latest_calls: tuple[str, ...] = ()
         self._ahead, self._caught_up = "", 0
 
     def so_far(self) -> str:
+        self._settle()
         return "".join(self._pieces.chunks) + self._ahead[self._caught_up :]
 
     def chunk_of(self, delta: Delta) -> TextChunk:
@@ -116,12 +122,24 @@ class Transcript:
 
     def emit(self, calls: tuple[str, ...], text: str) -> None:
         """`calls` are those that the text was emitted inside of."""
-        self._pieces.add(calls, text)
-        for call in calls:
-            append_text(self._by_call.setdefault(call, []), text)
-        agreed = self._catch_up(text) if self._ahead else 0
-        if agreed < len(text):
-            self._diverge(text[agreed:])
+        if calls != self._latest_calls or len(self._latest) >= _LATEST_MAX:
+            self._settle()
+            self._latest_calls = calls
+        self._latest.append(text)
+        self._size += len(text)
+        if self._ahead:
+            if rest := text[self._catch_up(text) :]:
+                self._diverge(rest)
+        elif text:
+            self._told += len(text)
+            self._tell(Delta(text, 0, self.input_ids))
+
+    def _settle(self) -> None:
+        if self._latest:
+            text, self._latest = "".join(self._latest), []
+            self._pieces.add(self._latest_calls, text)
+            for call in self._latest_calls:
+                append_text(self._by_call.setdefault(call, []), text)
 
     def _catch_up(self, text: str) -> int:
         """Passes as much of the text as listeners have already, and says how much that is."""
@@ -134,10 +152,11 @@ class Transcript:
         """The agent starts from the top, so all the text so far is ahead of it."""
         self.parked = False
         self._ahead, self._caught_up = self.so_far(), 0
-        self._pieces = _Pieces()
+        self._pieces, self._size = _Pieces(), 0
 
     def retract(self, call: str) -> None:
         """The call is about to run, so what it said in any earlier run no longer stands."""
+        self._settle()
         before = self._pieces
         if self._by_call.pop(call, None) is None or all(call not in c for c in before.paths):
             return
@@ -150,6 +169,7 @@ class Transcript:
 
     def reuse(self, calls: tuple[str, ...], otherwise: str) -> None:
         """The last of `calls` is answered from the record, so what it once said stands."""
+        self._settle()
         said = "".join(self._by_call.pop(calls[-1], ())) or otherwise
         if said:
             self.emit(calls, said)
@@ -157,7 +177,7 @@ class Transcript:
     def mirror(self, chunk: TextChunk) -> None:
         self.mirrored, self.input_ids = True, chunk.input_ids
         kept = ""
-        if chunk.offset != self._pieces.size:
+        if chunk.offset != self._size:
             kept = self.so_far()[: chunk.offset]
             self.replay()
         self.emit((), kept + chunk.text)

@@ -330,6 +330,8 @@ class _OrderedSet(set[Any]):
         super().__init__(self._order)
 
     def __iter__(self) -> Iterator[Any]:
+        if len(self) < 2:
+            return iter([*super().__iter__()])
         self._order |= dict.fromkeys(super().__iter__())
         return (each for each in list(self._order) if each in self)
 

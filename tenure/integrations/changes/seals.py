@@ -123,9 +123,9 @@ def _sealed(value: object, data: Json) -> Seal | None:
     classes: set[type] = set()
     if (parts := _parts_of(value, classes)) is None:
         return None
-    return Seal(
-        value, data, [*parts, _SameParts(value)] if any(map(_is_validated, classes)) else parts
-    )
+    if any(map(_is_validated, classes)):
+        parts.append(_SameParts(value))
+    return Seal(value, data, parts)
 
 
 @lru_cache(maxsize=4096)

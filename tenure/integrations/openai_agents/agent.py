@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Collection
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from tenure.integrations.openai_agents import checks, copies, decisions, handoff
 from tenure.integrations.openai_agents.items import DIALECT, without_open_approvals
 from tenure.integrations.openai_agents.run import Agent, _Run
 from tenure.integrations.options import Options, check_keywords, made_by
+from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
 from tenure.values.data import copy_of
 
@@ -66,8 +68,7 @@ def durable(
                 first, input = _first(start, agent), _input(conversation)
                 result = await driver.to_the_end(first, input, context=given, **keywords)
                 _release_checked(run, result)
-                items = partial(result.to_input_list, mode="normalized")
-                await conversation.note(lambda: run.steered(items()))
+                await conversation.note(lambda: run.steered(_items(result, conversation.past)))
         return result.final_output
 
     return answer
@@ -87,6 +88,15 @@ def _input(conversation: Conversation) -> Any:
         return conversation.prompt
     past = conversation.seals.load(conversation.past, copy_of)
     return [*without_open_approvals(past), DIALECT.user(conversation.prompt, "")]
+
+
+def _items(result: sdk.RunResult, past: list[Json]) -> list[Json]:
+    """The conversation after the run. The SDK would copy the past, although it is unchanged."""
+    if not past or result.input[: len(past)] != past:
+        return result.to_input_list(mode="normalized")
+    rest = copy(result)
+    rest.input = result.input[len(past) :]
+    return [*past, *rest.to_input_list(mode="normalized")]
 
 
 def _release_checked(run: _Run, result: sdk.RunResult) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from functools import cache
@@ -76,20 +78,38 @@ def _recording(kind: type) -> type:
     """The agent's class with `_Recording` mixed in. That survives the SDK's `clone`."""
     if issubclass(kind, _Recording):
         return kind
-    return type(kind.__name__, (_Recording, kind), {"__module__": kind.__module__})
+    wrapped = {"model": _wrapping(kind, "model", models.recorded)}
+    wrapped["handoffs"] = _wrapping(kind, "handoffs", _of_handoffs)
+    return type(kind.__name__, (_Recording, kind), {"__module__": kind.__module__} | wrapped)
+
+
+def _wrapping(kind: type, name: str, wrap: Callable[[Any], Any]) -> property:
+    """An attribute that is wrapped as it is read, since a hook may set it at any time."""
+    inherited: Any = getattr(kind, name, None)
+    is_computed = inspect.isdatadescriptor(inherited)
+
+    def read(agent: Agent) -> Any:
+        value = inherited.__get__(agent) if is_computed else vars(agent).get(name, inherited)
+        vars(agent)[name] = value = wrap(value)
+        return value
+
+    def write(agent: Agent, value: Any) -> None:
+        if is_computed:
+            inherited.__set__(agent, value)
+        else:
+            vars(agent)[name] = value
+
+    return property(read, write)
+
+
+def _of_handoffs(given: list[Any]) -> list[Any]:
+    if given and current.get(None) is not None:
+        given[:] = map(_of_handoff, given)
+    return given
 
 
 class _Recording(sdk.Agent[Any]):
-    """A copy of an agent, whose tools and handoffs are recorded."""
-
-    def __getattribute__(self, name: str) -> Any:
-        """Wraps the model and handoffs as they are read, since a hook may set them any time."""
-        value = super().__getattribute__(name)
-        if name == "model":
-            value = vars(self)[name] = models.recorded(value)
-        elif name == "handoffs" and current.get(None) is not None:
-            value[:] = map(_of_handoff, value)
-        return value
+    """A copy of an agent, whose model, tools and handoffs are recorded."""
 
     async def get_all_tools(self, run_context: Any) -> list[sdk.Tool]:
         """The recorded tools. The SDK asks before each model call and approved tool call."""

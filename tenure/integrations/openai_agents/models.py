@@ -14,6 +14,7 @@ from agents.usage import (
     deserialize_usage,
     serialize_usage,
 )
+from openai._models import construct_type
 from openai.types import responses
 
 from tenure.integrations import outages, tokens
@@ -24,6 +25,7 @@ from tenure.integrations.openai_agents.items import DIALECT, text_of
 from tenure.integrations.openai_agents.run import current
 from tenure.kernel.events import Amounts, Json
 
+_OUTPUT = responses.Response.model_fields["output"].annotation
 _OPTIONAL = ("request_id", "raw_usage", "checkpoint_reason", "end_turn")
 _REASONING = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 _PASSING_ERRORS = (None, "server_error", "rate_limit_exceeded", "server_is_overloaded", "slow_down")
@@ -200,8 +202,9 @@ def _packed(response: sdk.ModelResponse) -> Json:
 
 
 def _unpacked(answer: Json) -> sdk.ModelResponse:
+    output: Any = construct_type(value=answer["output"], type_=_OUTPUT)
     return sdk.ModelResponse._from_provider_output(
-        output=responses.Response.construct(output=answer["output"]).output,
+        output=output,
         usage=deserialize_usage(answer["usage"]),
         response_id=answer["id"],
         **{name: answer.get(name) for name in _OPTIONAL},

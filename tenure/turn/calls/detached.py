@@ -20,7 +20,7 @@ from tenure.values.data import to_data
 def step(attempt: Attempt, name: str, number: int, value: Json) -> Json:
     """Records a step's result, and gives it as stored. `number` counts the attempt's such steps."""
     spec = attempt.spec
-    id, data = f"{spec.root}:{spec.attempt}:{name}:{number}", to_data(value, f"The {name}", "plain")
+    id, data = f"{spec.root}:{spec.attempt}:{name}:{number}", to_data(value, f"The {name}", "typed")
     done = e.ItemCompleted(id, STEP, name, detached=True, value=data)
     _ride(attempt, c.RecordStep(spec.attempt, done))
     return data
