@@ -10,6 +10,7 @@ import tenure
 from tenure.host.settings import Settings
 from tenure.host.storage import maintenance
 from tenure.integrations import cache, current_turn
+from tenure.integrations.changes.seals import Seals
 from tenure.integrations.conversation import Conversation, recording
 from tenure.integrations.history import GONE
 from tenure.integrations.options import Options
@@ -18,7 +19,7 @@ from tenure.journal.history import HistoryReader
 from tenure.testing import throwaway
 from tenure.values.data import copy_of
 from tests.integrations.differential import World, see_through
-from tests.integrations.frameworks import langchain_model, pydantic_model
+from tests.integrations.frameworks import langchain_model, openai_model, pydantic_model
 from tests.integrations.plain import Messages
 from tests.support.sessions import outcome_of, output_of, question
 from tests.support.waiting import eventually
@@ -117,6 +118,20 @@ async def test_the_oldest_conversation_makes_room_and_is_then_read_again(turns_r
         turns_read.clear()
         assert await say(first, "") == users(small, "", "")
         assert turns_read == [1, 2, 3]
+
+
+async def test_conversations_beyond_the_room_for_objects_stay_as_bytes(turns_read, monkeypatch):
+    monkeypatch.setattr(cache, "BYTES_MAX", 500_000)
+    async with throwaway(Chat()) as runtime:
+        sessions = {letter * 30_000: runtime.session() for letter in "abcd"}
+        for text in (None, "x", "y"):
+            pasts = [await say(session, text or own) for own, session in sessions.items()]
+        assert pasts == [users(own, "x") for own in sessions]
+        [kept] = [each for each in cache._caches.values() if len(each.entries) == 4]
+        kinds = [type(entry.messages) for entry, _ in kept.entries.values()]
+        assert kinds == [bytes, tuple, tuple, tuple]
+        assert kept.size == sum(entry.size for entry, _ in kept.entries.values())
+    assert turns_read == [1] * 4 + [2] * 4
 
 
 async def test_after_a_rewind_a_fork_and_a_new_session_with_the_same_id():
@@ -261,6 +276,23 @@ def pydantic_ai(url, edit):
     return durable(Agent(pydantic_model(url), capabilities=[ProcessHistory(hook)]))
 
 
+def openai_agents(url, edit):
+    from agents import Agent, input_guardrail
+    from agents.guardrail import GuardrailFunctionOutput
+
+    from tenure.integrations.openai_agents import durable
+
+    @input_guardrail(run_in_parallel=False)
+    def hook(context, agent, items):
+        if edit() == "field":
+            items[0]["content"] = [{"type": "input_text", "text": "[hidden]"}]
+        elif edit() == "inside":
+            items[0]["content"][0]["text"] = "[gone]"
+        return GuardrailFunctionOutput(None, False)
+
+    return durable(Agent("support", model=openai_model(url), input_guardrails=[hook]))
+
+
 def langgraph(url, edit):
     from langchain.agents import create_agent
     from langchain.agents.middleware import before_model
@@ -279,7 +311,7 @@ def langgraph(url, edit):
     return durable(graph, step_nodes=["hook.before_model"])
 
 
-@pytest.mark.parametrize("build", [pydantic_ai, langgraph])
+@pytest.mark.parametrize("build", [pydantic_ai, openai_agents, langgraph])
 async def test_an_edit_of_an_old_message_in_place_is_recorded(build, model):
     async with throwaway(build(model.url, lambda: current_turn().text)) as runtime:
         await say(session := runtime.session(), "secret", "b", "field", "c")
@@ -288,6 +320,49 @@ async def test_an_edit_of_an_old_message_in_place_is_recorded(build, model):
         assert model.heard()[0] == ("user", "[gone]")
         await say(await session.fork(), "e")
         assert model.heard()[0] == ("user", "[gone]")
+
+
+@pytest.mark.parametrize("build", [pydantic_ai, openai_agents, langgraph])
+async def test_an_edit_by_a_turn_that_fails_is_gone_in_the_next(build, model):
+    model.script = lambda messages: 400 if "hidden" in str(messages) else "Hello."
+    async with throwaway(build(model.url, lambda: current_turn().text)) as runtime:
+        await say(session := runtime.session(), "secret", "b", "c")
+        assert (await outcome_of(session, "field")).outcome == "failed"
+        await say(session, "d")
+    assert model.heard()[0] == ("user", "secret")
+
+
+async def test_a_turn_loads_and_dumps_only_new_messages_although_old_ones_hold_files(
+    model, monkeypatch
+):
+    from tenure.integrations.pydantic_ai import messages
+
+    def counted(name):
+        calls, original = [], getattr(messages, name)
+        monkeypatch.setattr(messages, name, lambda each: calls.append(each) or original(each))
+        return calls
+
+    loaded, dumped = counted("copy_of"), counted("dump")
+    async with throwaway(pydantic_ai(model.url, lambda: None)) as runtime:
+        image = tenure.File(b"image", "image/png", name="a.png")
+        await say(session := runtime.session(), ["Look.", image], "b", "c")
+        dumped.clear()
+        await say(session, "d")
+    assert (len(loaded[-1]), len(dumped)) == (2, 2)
+
+
+def test_a_seal_notices_a_file_that_is_replaced_by_an_equal_one():
+    from pydantic_ai import BinaryContent, UserPromptPart
+
+    def file(name):
+        return BinaryContent(b"image", media_type="image/png", identifier=name)
+
+    seals = Seals()
+    [part] = seals.load([{}], lambda _: [UserPromptPart([file("a")])])
+    assert file("a") == file("b")
+    assert seals.intact([part])
+    part.content[0] = file("b")
+    assert not seals.intact([part])
 
 
 async def test_a_replay_repeats_a_nodes_edit_of_an_old_message():
