@@ -65,6 +65,10 @@ class Link:
         self._calls[id := next(self._ids)] = done
         return self._put({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
 
+    def queue(self, method: str, params: Payload) -> None:
+        """A notification that goes with the next flush, which its sender must see to."""
+        self._queued.append(_encode({"jsonrpc": "2.0", "method": method, "params": params}))
+
     def answer(self, id: int | None, value: Json, error: BaseException | None = None) -> None:
         if isinstance(error, Exception):
             described = frames.describe(error)

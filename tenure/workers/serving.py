@@ -19,7 +19,7 @@ from tenure.kernel.events import Json, Payload, SessionKey
 from tenure.kernel.transaction import AttemptSpec
 from tenure.ports.runtime import Done
 from tenure.turn.attempt import Attempt
-from tenure.turn.port import AttemptId, Message, RunEnded
+from tenure.turn.port import AttemptId, EditText, Message, RunEnded
 from tenure.turn.runner import Runner
 from tenure.workers import wire
 from tenure.workers.link import Link
@@ -28,6 +28,8 @@ TICK = 0.2
 """Seconds between a worker's reports of its status, and between its host's looks at it."""
 _BATCH_SECONDS = 0.005
 """Messages wait for the end of the loop's pass only if others have left this short a time ago."""
+_TEXT_SECONDS = 0.01
+"""Text that comes this soon after a batch waits as long for more, since each wakes the host."""
 
 
 class HostProxy:
@@ -43,7 +45,7 @@ class HostProxy:
         self._bridge, self._thread = bridge_to(self._loop), threading.get_ident()
         link.on_queued = partial(self._bridge.call, self._flush)
         self._flushed_at = 0.0
-        self._loop_moved = True
+        self._loop_moved, self._text_waits = True, False
         self._tasks: set[asyncio.Task[None]] = set()
         self._abandoned: dict[AttemptId, set[asyncio.Future[Any]]] = {}
         """The threads that each attempt has stopped waiting for, until they are overdue."""
@@ -74,9 +76,15 @@ class HostProxy:
     ) -> None:
         last: Any = messages[-1]
         params = {"attempt": sender, "messages": [*map(wire.pack_message, messages)]}
-        self._link.send("attempt.send", params, reply and partial(_replied, type(last), reply))
         if threading.get_ident() == self._thread:
             self._loop_moved = True
+        if type(last) is EditText and time.monotonic() - self._flushed_at < _TEXT_SECONDS:
+            self._link.queue("attempt.send", params)
+            if not self._text_waits:
+                self._text_waits = True
+                self._bridge.call(self._loop.call_later, _TEXT_SECONDS, self._flush_text)
+            return
+        self._link.send("attempt.send", params, reply and partial(_replied, type(last), reply))
         if type(last) is c.EffectEnded:
             self._flush()  # If another turn crashed this process first, a person would be asked.
             if last.how == "uncertain" and last.outcome.get("running"):
@@ -88,6 +96,10 @@ class HostProxy:
 
     def lease_holds(self, lease: int) -> bool:
         return False  # Only the host knows.
+
+    def _flush_text(self) -> None:
+        self._text_waits = False
+        self._flush()
 
     def _flush(self) -> None:
         self._flushed_at = time.monotonic()
