@@ -61,7 +61,7 @@ class Entry:
 
     def read(self) -> tuple[list[Json], list[Json]]:
         held = self.messages
-        return pickle.loads(held) if isinstance(held, bytes) else held  # type: ignore[no-any-return]
+        return pickle.loads(held) if isinstance(held, bytes) else held
 
     def keep(self, seals: Seals) -> None:
         if not isinstance(self.messages, bytes):

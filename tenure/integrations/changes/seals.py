@@ -169,7 +169,7 @@ def _holders_of(cls: type) -> tuple[str, ...] | None:
         return (
             None if is_replaced else ("__dict__", "__pydantic_extra__", "__pydantic_fields_set__")
         )
-    is_replaced = getattr(cls, "__pydantic_config__", {}).get("validate_assignment")
+    is_checked = getattr(cls, "__pydantic_config__", {}).get("validate_assignment")
     has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
-    is_plain = cls.__new__ is object.__new__ and not (has_slots or is_replaced)
+    is_plain = cls.__new__ is object.__new__ and not (has_slots or is_checked)
     return ("__dict__",) if is_plain and is_dataclass(cls) and cls.__dictoffset__ else None
