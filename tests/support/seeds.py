@@ -1,6 +1,7 @@
 """Runs a range of seeds in several processes, and keeps saying how far it has got."""
 
 import gc
+import linecache
 import os
 import time
 from collections import Counter, deque
@@ -27,7 +28,7 @@ def run_all(work, options):
     size = min(_SEEDS_A_JOB, -(-len(seeds) // options.processes))
     jobs = deque(enumerate(seeds[at : at + size] for at in range(0, len(seeds), size)))
     running, totals, cpu = deque(), Counter(), 0.0
-    with ProcessPoolExecutor(options.processes, initializer=_collect_seldom) as pool:
+    with ProcessPoolExecutor(options.processes, initializer=_economize) as pool:
         while jobs or running:
             while jobs and len(running) <= options.processes:
                 number, part = jobs.popleft()
@@ -46,8 +47,9 @@ def run_all(work, options):
     return 1 if totals[FAILED] else 0
 
 
-def _collect_seldom():
+def _economize():
     """A run's garbage is all of one age, and is best collected at once."""
+    linecache.checkcache = lambda filename=None: None  # Each traceback would look at the disk.
     gc.freeze()
     gc.set_threshold(50_000)
 
