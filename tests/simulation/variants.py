@@ -20,6 +20,7 @@ from tests.simulation.world import World
 LIMITED = ("read", "flaky", "act", "put", "try", "doubt", "tool")
 MINUTE = 1.0
 """A short one, so that a run reaches `per_minute`."""
+_SECONDS_TO_RETURN = 20
 
 
 def world_of(seed):
@@ -72,13 +73,18 @@ class LimitedWorld(World):
         self.deaths.setdefault(host, self.timeline.now)
         super().kill(host)
 
+    def _look(self):
+        """A host that was cut off needs a moment to find that it has lost its sessions."""
+        super()._look()
+        if self._ended and self.timeline.now < self._calm_since + _SECONDS_TO_RETURN:
+            self._ended = not self._left_over()
+
+    def _left_over(self):
+        systems = [host.system for host in self._hosts.values() if host and host.system]
+        uses = [use for system in systems for use in system.shares.describe().values()]
+        return [use for use in uses if use["in_use"] or use["waiting"]]
+
     def _judge(self):
-        self.left = [
-            use
-            for host in self._hosts.values()
-            if host
-            for use in host.system.shares.describe().values()
-        ]
         self.spans = [
             (start, min(end, self.deaths.get(host, inf))) for host, start, end in self.runs
         ]
@@ -89,8 +95,8 @@ class LimitedWorld(World):
 
     def _breaches(self):
         """A host that is taken for dead while it runs can go past a limit, as the docs say."""
-        if any(use["in_use"] or use["waiting"] for use in self.left):
-            yield f"Shares were left over: {self.left}"
+        if left := self._left_over():
+            yield f"Shares were left over: {left}"
         if self.faults["freeze host"] or any("lease.lapsed" in str(what) for _, what in self.trace):
             return
         if self.clustered and self.faults["cut off host"]:

@@ -47,11 +47,12 @@ Item: TypeAlias = SessionCopy | Token | bytes
 """What an export holds. Bytes are an entry of the access log."""
 
 _Count = Annotated[int, Meta(ge=0, lt=2**62)]
+_Id = Annotated[str, Meta(min_length=1)]
 
 
 class _SessionLine(Struct):
     tenant: str
-    session: Annotated[str, Meta(min_length=1)]
+    session: _Id
     epoch: _Count
 
 
@@ -60,8 +61,8 @@ class _Envelope(Struct):
     time: Annotated[float, Meta(ge=0, lt=1e11)]
     actor: str
     data: Payload
-    trace: str | None = None
-    request: str | None = None
+    trace: _Id | None = None
+    request: _Id | None = None
 
 
 class _EventLine(Struct):
