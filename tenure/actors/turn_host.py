@@ -178,5 +178,5 @@ def history_for(
     """The finished turns that an attempt has asked for, and its next bookmark. It blocks."""
     scope, history = int(sender.root.rpartition(":")[2]), reader.history(sender.key)
     if wanted.bookmark is not None:
-        return history.since(wanted.bookmark, sender.turn, wanted.skip, scope)
+        return history.since(wanted.bookmark, wanted.last, sender.turn, wanted.skip, scope)
     return history.turns(wanted.last, sender.turn, wanted.calls, wanted.skip, scope), {}

@@ -12,6 +12,7 @@ import pickle
 import re
 from asyncio import to_thread
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import replace
@@ -79,13 +80,7 @@ class History:
     ) -> tuple[History, list[PastTurn]]:
         """The history, and the turns since the last success, whose state was never saved."""
         self, spec = cls(turn, dialect, options.last_turns), turn._attempt.spec
-        if options.last_turns is None:
-            turns, are_all = await self._read_new(options)
-        else:
-            turns = await turn.history(options.last_turns, calls=True)
-            are_all = len(turns) < options.last_turns
-            added = self._add(turns)
-            self._go_on(preface := self.preface, preface[:], added)
+        turns, are_all = await self._read_new(options)
         unsaved = _since_success(turns, are_all) if spec.rewound == spec.undone else None
         return self, await _read_unsaved(turn) if unsaved is None else unsaved
 
@@ -93,17 +88,22 @@ class History:
         """Goes on from the cache. It gives the turns that it read, and whether those are all."""
         attempt = self._turn._attempt
         known = cache.get(attempt)
-        turns, bookmark = await history.read_since(attempt, known.bookmark if known else {})
+        bookmark = known.bookmark if known else {}
+        turns, bookmark = await history.read_since(attempt, bookmark, self._last)
         if known := None if bookmark["whole"] else known:
             self._turns, self._first, self.summary = list(known.turns), known.first, known.summary
-        added, before = self._add(turns), (self._first, self._preface_text)
-        if known and known.made_for() is options and (known.first, known.preface) == before:
-            (preface, old), weight = known.read(), known.weight
+        added, left = self._add(turns), self._keep_last()
+        preface, old, weight, goes_on = self.preface, list[Json](), 0, False
+        if known and known.made_for() is options:
+            (old_preface, old), weight = known.read(), known.weight
             self.seals, known.seals = known.seals or self.seals, None
-            messages = self._go_on(preface, old[:], added)
+            goes_on = not left and (known.first, known.preface) == (self._first, self._preface_text)
+        if goes_on:
+            preface, messages = old_preface, extended(old[:], added, self._dialect)
         else:
-            preface, old, weight = self.preface, [], 0
-            messages = self._go_on(preface, preface[:], self._unpickled() if known else added)
+            kept = left or (self._unpickled() if known else added)
+            messages = _shared_with(old, extended(preface[:], kept, self._dialect))
+        self._set_messages(preface, messages)
         if self._turns:
             if messages[: len(old)] != old:
                 old, weight = [], 0
@@ -111,7 +111,7 @@ class History:
             state = tuple(self._turns), self._first, self.summary, self._preface_text
             self._entry = cache.Entry(bookmark, *state, ref(options), (preface, messages), weight)
             cache.put(attempt, self._entry)
-        return turns, bookmark["whole"]
+        return turns, bookmark["whole"] and (self._last is None or len(turns) < self._last)
 
     def pass_on_seals(self) -> None:
         """Lets the next turn use the framework's messages that this one has loaded."""
@@ -121,19 +121,21 @@ class History:
     def _add(self, turns: list[PastTurn]) -> list[PastTurn]:
         """Takes in the next turns with their latest cut, and gives those that it leaves."""
         turns = with_plain_results(turns)
-        cuts = (
-            call.value
-            for past in reversed(turns)
-            if past.outcome != "failed"
-            for call in reversed(past.calls)
-            if (call.kind, call.name, call.key, call.status) == (STEP, CUT, None, "done")
-        )
-        if cut := next(cuts, None):
+        if cut := _latest_cut(turns):
             self._drop(cut)
         turns = [turn for turn in turns if turn.number >= self._first]
         self._turns += ((turn.number, pickle.dumps(turn)) for turn in turns)
         # An integration reads the turns that did not succeed, and the messages must share nothing.
         return [turn if turn.outcome == "succeeded" else deepcopy(turn) for turn in turns]
+
+    def _keep_last(self) -> list[PastTurn]:
+        """Drops any turns beyond `last_turns`, with their cuts. If it did, it gives the rest."""
+        if self._last is None or len(self._turns) <= self._last:
+            return []
+        del self._turns[: -self._last]
+        if not _latest_cut(turns := self._unpickled()):
+            self._first, self.summary = 1, None
+        return turns
 
     def _unpickled(self) -> list[PastTurn]:
         return [pickle.loads(turn) for _, turn in self._turns]
@@ -148,17 +150,15 @@ class History:
 
     def apply(self, cut: Payload) -> None:
         self._drop(cut)
-        self._go_on(preface := self.preface, preface[:], self._unpickled())
+        preface = self.preface
+        self._set_messages(preface, extended(preface[:], self._unpickled(), self._dialect))
 
     def _drop(self, cut: Payload) -> None:
         self._first, self.summary = max(self._first, cut["from"]), cut["summary"]
         self._turns = [each for each in self._turns if each[0] >= self._first]
 
-    def _go_on(self, preface: list[Json], so_far: list[Json], turns: list[PastTurn]) -> list[Json]:
-        """Sets `messages`, and gives what later turns go on from."""
-        so_far = extended(so_far, turns, self._dialect)
-        self.messages = without_orphans(so_far, preface, self._dialect) + self._notice
-        return so_far
+    def _set_messages(self, preface: list[Json], messages: list[Json]) -> None:
+        self.messages = without_orphans(messages, preface, self._dialect) + self._notice
 
     @property
     def preface(self) -> list[Json]:
@@ -210,6 +210,27 @@ class History:
         said = [text for message in messages for text in self._dialect.texts(message) if text]
         if said or turn.output is not None:
             yield f"Assistant: {text_of([*said] or [turn.output])}"
+
+
+def _latest_cut(turns: list[PastTurn]) -> Json:
+    cuts = (
+        call.value
+        for past in reversed(turns)
+        if past.outcome != "failed"
+        for call in reversed(past.calls)
+        if (call.kind, call.name, call.key, call.status) == (STEP, CUT, None, "done")
+    )
+    return next(cuts, None)
+
+
+def _shared_with(old: list[Json], messages: list[Json]) -> list[Json]:
+    """The messages, each as the old one that is just like it, if any, so that it loads no more."""
+    if not old:
+        return messages
+    alike = defaultdict[bytes, list[Json]](list)
+    for message in old:
+        alike[to_json(message)].append(message)
+    return [same.pop() if (same := alike[to_json(each)]) else each for each in messages]
 
 
 async def _summary(summarize: Callable[[str], object], so_far: str | None, text: str) -> str:

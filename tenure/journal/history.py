@@ -106,27 +106,29 @@ class HistoryReader:
         return past
 
     def since(
-        self, bookmark: Payload, asking: int, skip: TurnRanges, scope: int
+        self, bookmark: Payload, last: int | None, asking: int, skip: TurnRanges, scope: int
     ) -> tuple[list[PastTurn], Payload]:
         """The turns, with their calls, that a reader with this bookmark lacks, and its next one.
 
-        If those that it has may no longer be what a full read gives, it gets all, and the new
-        bookmark says `whole`. The log alone decides that, so it holds whoever has written to it.
+        If those that it has may no longer be what a full read gives, it gets all, or the `last` so
+        many, and the new bookmark says `whole`. The log alone decides that, so it holds whoever has
+        written to it.
         """
         start = self._identity(self._store.events(self._key, 0, 1))
-        holds = bool(bookmark) and self._holds(bookmark, start, asking, skip)
+        holds = bookmark.get("last", -1) == last and self._holds(bookmark, start, asking, skip)
         if holds and bookmark["turn"] == asking:
             return [], bookmark | {"whole": False}
         self._unsettled = []
-        turns = self.turns(asking - bookmark["turn"] if holds else None, asking, True, skip, scope)
+        turns = self.turns(asking - bookmark["turn"] if holds else last, asking, True, skip, scope)
         if holds and [turn.number for turn in turns] != list(range(bookmark["turn"], asking)):
-            return self.since({}, asking, skip, scope)
+            return self.since({}, last, asking, skip, scope)
         if not turns:
             return [], {"whole": True}
         ended = self._row(turns[-1].number).get("ended", 0)
         return turns, {
             "whole": not holds,
             "turn": asking,
+            "last": last,
             "skip": [list(each) for each in skip],
             "start": start,
             "started": self._identity(islice(self._starts_of(asking, ended), 1)),

@@ -46,7 +46,7 @@ class ReadHistory(NamedTuple):
     skip: list[list[int]]
     """The ranges of rewound turns to leave out."""
     bookmark: Payload | None = None
-    """From the last reply, or empty. It asks for all turns and calls that the reader lacks."""
+    """From the last reply, or empty. It asks only for the turns that the reader lacks."""
 
 
 class CheckLease(NamedTuple):

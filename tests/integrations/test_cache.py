@@ -190,6 +190,28 @@ async def test_a_result_that_comes_turns_after_its_own_was_stopped(turns_read):
         assert (await say(session, "d"))[2]["value"] == "paid"
 
 
+@pytest.mark.parametrize("last", [0, 1, 3])
+@pytest.mark.parametrize("limit", [None, 30])
+async def test_the_last_turns_are_those_of_the_log_and_each_is_read_once(last, limit, turns_read):
+    options = {"last_turns": last, "max_history_tokens": limit, "summarize": lambda text: "Sum."}
+    texts = ["a", "b" * 200, "c", "pay and fail", "d", "fail", "e", "f", "g", "h", None, "i", "j"]
+    pasts = []
+    for is_kept in (False, True):
+        turns_read.clear()
+        async with throwaway(Chat(**options)) as runtime:
+            session, past = runtime.session(), []
+            for text in texts:
+                past.append((await outcome_of(session, text)).output if text else None)
+                if not text:
+                    assert not (is_kept and last) or turns_read.count(8) == 1
+                    await session.rewind(8)
+                if not is_kept:
+                    cache._caches.clear()
+            pasts.append(past)
+    assert pasts[0] == pasts[1]
+    assert pasts[1][-1] == (users(*"efi")[-last:] if last else [])
+
+
 async def test_a_cut_holds_and_its_summary_is_there_once():
     pasts, options = [], {"max_history_tokens": 60, "summarize": lambda text: "Letters."}
     for is_kept in (True, False):

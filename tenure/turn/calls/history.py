@@ -24,9 +24,11 @@ async def read(attempt: Attempt, last: int | None, calls: bool, skip: TurnRanges
     return (await _ask(attempt, ReadHistory(last, calls, skip)))[0]
 
 
-async def read_since(attempt: Attempt, bookmark: e.Payload) -> tuple[list[PastTurn], e.Payload]:
-    """The turns after a bookmark, and the next one. If that says `whole`, they are all turns."""
-    return await _ask(attempt, ReadHistory(None, True, attempt.spec.rewound, bookmark))
+async def read_since(
+    attempt: Attempt, bookmark: e.Payload, last: int | None
+) -> tuple[list[PastTurn], e.Payload]:
+    """The turns after a bookmark, and the next one. If that says `whole`, they are the `last`."""
+    return await _ask(attempt, ReadHistory(last, True, attempt.spec.rewound, bookmark))
 
 
 async def _ask(attempt: Attempt, wanted: ReadHistory) -> tuple[list[PastTurn], e.Payload]:
