@@ -177,6 +177,11 @@ class Conversation:
         if key is None or (attempt.record.children and is_on_record(None)):
             reads = await self.realignment.in_its_place(STEERING, STEERING, self.turn.steering)
             return [content for read in reads for content in read]
+        if self.realignment.is_on and self.realignment.next_call():  # The keys may have shifted.
+            contents: list[Json] = []
+            while (call := self.realignment.next_call()) and call.kind == STEERING:
+                contents += await waits.steering(attempt, call.spec.key)
+            return contents
         # Steering may come while a read waits at the gate. None is for a request that is past.
         is_due = (attempt.steered or attempt.shut) and not self.realignment.next_call()
         if is_due or (attempt.record.children and is_on_record(key)):

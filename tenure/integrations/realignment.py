@@ -23,7 +23,7 @@ class Realignment:
 
     def __init__(self, turn: Turn) -> None:
         self._attempt = turn._attempt
-        self._is_on = False
+        self.is_on = False
 
     @property
     def is_other_code(self) -> bool:
@@ -31,7 +31,7 @@ class Realignment:
 
     def turn_on(self) -> None:
         """The framework's course is seen to differ from the record."""
-        self._is_on = True
+        self.is_on = True
         self._attempt.delivery.replaying().code_changed = True
 
     def unasked(self, *, ahead_too: bool = False) -> Iterator[Call]:
@@ -59,13 +59,13 @@ class Realignment:
 
     async def in_its_place(self, kind: str, name: str, make: Callable[[], Awaitable[T]]) -> list[T]:
         """The results of a call with no key: on new ground one, and else those next on record."""
-        first = self.next_call() if self._is_on or self.is_other_code else None
-        if first and not self._is_on and first.ref[1:] == (kind, name):
+        first = self.next_call() if self.is_on or self.is_other_code else None
+        if first and not self.is_on and first.ref[1:] == (kind, name):
             task = self._attempt.frame().branch().path
             alike = (each for each in self.unasked() if each.ref[1:] == (kind, name))
             if all(each.task not in (task, None) for each in alike):
                 self._take_task_of(first)
-        if not (first and self._is_on):
+        if not (first and self.is_on):
             return [await make()]
         results, last = [], None
         while (call := self.next_call()) and call is not last and call.ref[1:] == (kind, name):
@@ -75,7 +75,7 @@ class Realignment:
 
     def find_approval(self, name: str, preview: Json) -> None:
         """Lets the calling task take the approval on record that is like the one it is to ask."""
-        if self._is_on:
+        if self.is_on:
             wanted = APPROVAL, name, preview
             alike = [c for c in self.unasked() if (c.kind, c.name, c.spec.preview) == wanted]
             if alike and all(call.task != self._attempt.frame().branch().path for call in alike):

@@ -126,6 +126,30 @@ async def test_a_harmless_change_repeats_nothing_and_keeps_the_conversation(
     ]
 
 
+@pytest.mark.parametrize("versions", [({}, LIMITED, LIMITED), ({}, {}, LIMITED), ({}, LIMITED, {})])
+async def test_steering_keeps_its_place_when_a_graphs_middleware_comes_or_goes(
+    model, shop, versions, monkeypatch
+):
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 600)
+    done, *tools = shop
+    for number, options in enumerate(versions):
+        agent = langgraph(model.url, *tools, **options)
+        async with tenure.open(agent, app_version=str(number)) as runtime:
+            session = runtime.session("s")
+            await session.send("go", input_id="1")
+            if number == 1:
+                await session.steer("in euros")
+            if number:
+                await session.approve((await question(session)).id)
+            await (until_it_waits(session) if number < 2 else output(session, "1"))
+    assert (done, len(model.requests)) == (["ann", 1, 2], 4)
+    assert model.heard() == [
+        *[("user", "go"), ("assistant", ["mail"]), ("tool", "sent")],
+        *[("assistant", ["refund"]), ("tool", "refunded"), ("user", "in euros")],
+        *[("assistant", ["refund"]), ("tool", "refunded")],
+    ]
+
+
 @pytest.mark.parametrize("build", [pydantic_ai, openai_agents, langgraph])
 async def test_a_renamed_tool_holds_the_turn(model, shop, build, monkeypatch):
     monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 0.2)

@@ -8,7 +8,7 @@ import tenure
 from tenure.integrations.transcript import NOTE
 from tenure.testing import throwaway
 from tests.embedded.test_costs import counting
-from tests.integrations.frameworks import FRAMEWORKS, openai_agents, pydantic_ai
+from tests.integrations.frameworks import FRAMEWORKS
 from tests.integrations.test_frameworks import calling
 from tests.support.sessions import logged, outcome_of, output_of, question
 
@@ -27,7 +27,7 @@ async def notes_of(session):
     return [event async for event in session.events() if event.payload.get("name") == NOTE]
 
 
-@pytest.mark.parametrize("build", [pydantic_ai, openai_agents])
+@pytest.mark.parametrize("build", FRAMEWORKS)
 async def test_a_turn_commits_only_its_start_its_model_calls_its_effect_and_its_end(
     build, model, home
 ):
@@ -81,7 +81,7 @@ async def test_replays_write_no_note_charge_once_and_put_steering_where_it_was(b
     assert (requests, result.spent["tokens"]) == (3, 3 * once.spent["tokens"])
 
 
-@pytest.mark.parametrize("build", [pydantic_ai, openai_agents])
+@pytest.mark.parametrize("build", FRAMEWORKS)
 async def test_steering_that_comes_during_a_pause_reaches_the_next_request(build, model, home):
     async def look() -> str:
         """Looks."""

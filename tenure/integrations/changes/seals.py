@@ -6,7 +6,7 @@ runs in C, and passes over all that is still the same object.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -46,47 +46,66 @@ class Seals:
 
     def __init__(self) -> None:
         self._dumped: dict[int, Seal] = {}
-        self._hold([])
+        self._forget_loaded()
 
     def load(self, data: list[Json], load: Callable[[list[Json]], list[Any]]) -> list[Any]:
         """The messages that `data` stands for, sealed. `load` must share nothing with its input."""
-        seals: Iterable[Seal] = self._loaded.values()
-        if not _are_equal(self._parts, self._copies):
-            seals = filter(Seal.is_intact, seals)
-        by_data = {id(seal.data): seal for seal in seals}
-        found = [by_data.pop(id(each), None) for each in data]
-        values = [seal and seal.value for seal in found]
-        missing = [at for at, seal in enumerate(found) if seal is None]
-        for at, value in zip(missing, load([data[at] for at in missing]), strict=True):
-            values[at], found[at] = value, _sealed(value, data[at])
-        self._hold(list(filter(None, found)))
+        by_data: dict[int, Seal] = {}
+        if not (_starts_with(data, self._data) and _are_equal(self._parts, self._copies)):
+            by_data = {id(seal.data): seal for seal in self._loaded.values() if seal.is_intact()}
+            self._forget_loaded()
+        values, rest = self._values[:], data[len(self._data) :]
+        found = [by_data.pop(id(each), None) for each in rest]
+        new = iter(load([each for each, seal in zip(rest, found, strict=True) if not seal]))
+        for each, seal in zip(rest, found, strict=True):
+            values.append(seal.value if seal else next(new))
+            if seal := seal or _sealed(values[-1], each):
+                self._hold(seal)
         return values
 
-    def _hold(self, seals: list[Seal]) -> None:
-        self._loaded = {id(seal.value): seal for seal in seals}
-        self._parts, self._copies = [each.parts for each in seals], [each.copies for each in seals]
+    def _forget_loaded(self) -> None:
+        self._loaded: dict[int, Seal] = {}
+        # The fields of those seals, in order, so that builtins can compare them all at once.
+        self._values: list[Any] = []
+        self._data: list[Json] = []
+        self._parts: list[Any] = []
+        self._copies: list[Any] = []
+
+    def _hold(self, seal: Seal) -> None:
+        self._loaded[id(seal.value)] = seal
+        self._values.append(seal.value)
+        self._data.append(seal.data)
+        self._parts += seal.parts
+        self._copies += seal.copies
 
     def forget_dumped(self) -> None:
         self._dumped = {}
 
-    def intact(self, values: Iterable[object]) -> dict[int, Seal]:
+    def intact(self, values: list[Any]) -> dict[int, Seal]:
         """The seals of those values that have not changed, by the values' ids."""
-        ids, loaded, dumped = list(map(id, values)), self._loaded, self._dumped
-        if _are_equal(self._parts, self._copies):
-            found = {key: seal for key in ids if (seal := loaded.get(key))}
-            seals = [dumped.get(key) for key in dumped.keys() & ids]
-        else:
-            found, seals = {}, [dumped.get(key) or loaded.get(key) for key in ids]
-        return found | {id(seal.value): seal for seal in seals if seal and seal.is_intact()}
+        count, seals = self._check(values)
+        return self._loaded | seals if count else seals
 
     def dump(self, values: list[Any], dump: Callable[[Any], Json]) -> list[Json]:
         """The values as JSON, which the caller must not change. Only what is new is dumped."""
-        seals = self.intact(values)
+        count, seals = self._check(values)
         self._dumped = {key: seals[key] for key in self._dumped if key in seals}
-        return [
+        return self._data[:count] + [
             seal.data if (seal := seals.get(id(value))) else self._dump(value, dump)
-            for value in values
+            for value in values[count:]
         ]
+
+    def _check(self, values: list[Any]) -> tuple[int, dict[int, Seal]]:
+        """Counts the loaded values if they all come first, unchanged. It gives the rest's seals."""
+        loaded, dumped = self._loaded, self._dumped
+        is_whole = _are_equal(self._parts, self._copies)
+        count = len(self._values) if is_whole and _starts_with(values, self._values) else 0
+        return count, {
+            key: seal
+            for key in map(id, values[count:])
+            if (is_whole and (seal := loaded.get(key)))
+            or ((seal := dumped.get(key) or loaded.get(key)) and seal.is_intact())
+        }
 
     def _dump(self, value: object, dump: Callable[[Any], Json]) -> Json:
         if seal := _sealed(value, data := dump(value)):
@@ -110,6 +129,10 @@ class _SameParts:
 
     def __eq__(self, copy: Any) -> bool:
         return len(parts := self.copy()) == len(copy) and all(map(is_, parts, copy))
+
+
+def _starts_with(values: list[Any], first: list[Any]) -> bool:
+    return len(values) >= len(first) and all(map(is_, values, first))
 
 
 def _are_equal(parts: list[Any], copies: list[Any]) -> bool:
@@ -166,9 +189,7 @@ def _holders_of(cls: type) -> tuple[str, ...] | None:
     """The attributes that hold all of an instance's state, if they are never replaced."""
     if issubclass(cls, BaseModel):
         is_replaced = cls.model_config.get("validate_assignment") or cls.__private_attributes__
-        return (
-            None if is_replaced else ("__dict__", "__pydantic_extra__", "__pydantic_fields_set__")
-        )
+        return None if is_replaced else ("__dict__", "__pydantic_extra__")
     is_checked = getattr(cls, "__pydantic_config__", {}).get("validate_assignment")
     has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
     is_plain = cls.__new__ is object.__new__ and not (has_slots or is_checked)

@@ -56,7 +56,7 @@ class _StreamRequest(StreamMessagesHandler):
 class _Watcher(BaseCallbackHandler):
     """Streams what models say, and stops a call that would run unrecorded or on half its input."""
 
-    run_inline = raise_error = True
+    run_inline = raise_error = ignore_chain = True
 
     def __init__(self) -> None:
         self.streams = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from copy import copy
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -24,15 +25,19 @@ class _Edits:
 
     def __init__(self, state: Any, untracked: Collection[str], seals: Seals) -> None:
         self._state, self._roots = state, _roots(state, untracked)
-        self._sealed = seals.intact(messages := messages_in(state) or [])
-        if (
-            type(own := fields_of(state).get("messages")) is list
-            and len(self._sealed) == len(messages) > 0
-        ):
-            self._sealed[id(own)] = Seal(own, None, [own])
+        self._intact = partial(seals.intact, messages := messages_in(state) or [])
+        self._of_messages = self._sealed = self._intact()
+        self._of_list: Seal | None = None
+        """The seal on the list itself, if each message in it has one."""
+        own = fields_of(state).get("messages")
+        if type(own) is list and len(self._sealed) == len(messages) > 0:
+            self._of_list = Seal(own, None, [own])
+            self._sealed = self._sealed | {id(own): self._of_list}
         self._before = snapshot(self._roots, self._sealed)
 
     def made(self, name: str) -> list[Payload]:
+        if self._state is None or (self._of_list and self._is_unchanged()):
+            return []
         for message in messages_in(self._state) or ():
             if isinstance(message, BaseMessage) and not message.id:
                 message.id = str(uuid4())
@@ -55,7 +60,9 @@ class _Edits:
 
     def _is_unchanged(self) -> bool:
         """Whether the seals show that nothing has changed. Without any, it is not known."""
-        if not (self._sealed and all(map(Seal.is_intact, self._sealed.values()))):
+        if not (self._sealed and self._intact() == self._of_messages):
+            return False
+        if self._of_list and not self._of_list.is_intact():
             return False
         return not any(_between(self._before, snapshot(self._roots, self._sealed)))
 

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing
 from functools import partial
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any
 
 from langchain_core.messages import ToolMessage
@@ -126,7 +126,7 @@ class _Run:
         self._graph, self._conversation, self._dialect = graph, conversation, dialect
         self._is_chat = "messages" in graph.builder.schemas[graph.builder.input_schema]
         self._steering: list[Any] = []
-        self._steers = 0
+        self._steers, self._reads = 0, count(1)
         # A retry replays the calls of the turn that failed, and they may name its messages.
         retried = takewhile(lambda turn: turn.retried, reversed(conversation.unsaved))
         self._id = f"turn-{conversation.turn.number - len(list(retried))}"
@@ -204,7 +204,7 @@ class _Run:
             messages = messages_in(state)
             if not (messages and isinstance(as_message(messages[-1]), ToolMessage)):
                 return await run(state, config)
-            if content := await self._conversation.steering_content():
+            if content := await self._conversation.steering_content(next(self._reads)):
                 self._steers += 1
                 id = f"{self._id}-{self._steers}"
                 self._steering.append(values.load(self._dialect.user(content, id)))
