@@ -9,7 +9,7 @@ from uuid import uuid4
 from tenure.journal import access, codec, loading
 from tenure.journal.maintenance import repair
 from tenure.journal.maintenance.files import Item, SessionCopy
-from tenure.journal.writing import Write, commit
+from tenure.journal.writing import Write, commit, encode_rows
 from tenure.kernel import events as e
 from tenure.kernel import views
 from tenure.kernel.errors import CannotStart, Conflict, Damaged, InvalidArgument, TenureError
@@ -133,7 +133,13 @@ def fold(copy: SessionCopy) -> SessionState:
 def check(copy: SessionCopy) -> None:
     """Refuses a copy that `copy_in` could not store, before anything is stored."""
     with _refusing(copy, copy.events[-1]):
-        _as_write(copy, Head())
+        write = _as_write(copy, Head())
+        encode_rows(write.rows or {})
+        codec.encode_checkpoint(write.checkpoint or {})
+        if row := write.summary:
+            wake_at = row.wake_at or 0
+            if not 0 <= row.turns < 2**31 or float(wake_at) != wake_at:
+                raise OverflowError("a turn's number or a time is out of range")
 
 
 @contextmanager
