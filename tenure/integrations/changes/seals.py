@@ -59,7 +59,7 @@ class Seals:
         new = iter(load([each for each, seal in zip(rest, found, strict=True) if not seal]))
         for each, seal in zip(rest, found, strict=True):
             values.append(seal.value if seal else next(new))
-            if seal := seal or _sealed(values[-1], each):
+            if seal := seal or sealed(values[-1], each):
                 self._hold(seal)
         return values
 
@@ -108,7 +108,7 @@ class Seals:
         }
 
     def _dump(self, value: object, dump: Callable[[Any], Json]) -> Json:
-        if seal := _sealed(value, data := dump(value)):
+        if seal := sealed(value, data := dump(value)):
             self._dumped[id(value)] = seal
         return data
 
@@ -142,7 +142,8 @@ def _are_equal(parts: list[Any], copies: list[Any]) -> bool:
         return False
 
 
-def _sealed(value: object, data: Json) -> Seal | None:
+def sealed(value: object, data: Json) -> Seal | None:
+    """A seal on the value, if it can have one."""
     classes: set[type] = set()
     if (parts := _parts_of(value, classes)) is None:
         return None

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 from copy import copy
 from functools import partial
+from itertools import compress
+from operator import not_
 from typing import Any
 from uuid import uuid4
 
 from langchain_core.messages import BaseMessage
 
 from tenure.integrations.changes.edits import Difference, Replayer
-from tenure.integrations.changes.seals import Seal, Seals
+from tenure.integrations.changes.seals import Seal, Seals, sealed
 from tenure.integrations.changes.shapes import Shape, completed, snapshot
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Payload
@@ -25,18 +27,14 @@ class _Edits:
 
     def __init__(self, state: Any, untracked: Collection[str], seals: Seals) -> None:
         self._state, self._roots = state, _roots(state, untracked)
-        self._intact = partial(seals.intact, messages := messages_in(state) or [])
-        self._of_messages = self._sealed = self._intact()
-        self._of_list: Seal | None = None
-        """The seal on the list itself, if each message in it has one."""
-        own = fields_of(state).get("messages")
-        if type(own) is list and len(self._sealed) == len(messages) > 0:
-            self._of_list = Seal(own, None, [own])
-            self._sealed = self._sealed | {id(own): self._of_list}
+        self._intact = partial(seals.intact, messages_in(state) or [])
+        self._of_noted = self._intact()
+        self._of_rest = _seal_rest(fields_of(state).get("messages"), self._of_noted)
+        self._sealed = self._of_noted | {id(seal.value): seal for seal in self._of_rest}
         self._before = snapshot(self._roots, self._sealed)
 
     def made(self, name: str) -> list[Payload]:
-        if self._state is None or (self._of_list and self._is_unchanged()):
+        if self._state is None or (self._of_rest and self._is_unchanged()):
             return []
         for message in messages_in(self._state) or ():
             if isinstance(message, BaseMessage) and not message.id:
@@ -60,9 +58,8 @@ class _Edits:
 
     def _is_unchanged(self) -> bool:
         """Whether the seals show that nothing has changed. Without any, it is not known."""
-        if not (self._sealed and self._intact() == self._of_messages):
-            return False
-        if self._of_list and not self._of_list.is_intact():
+        is_intact = self._sealed and all(map(Seal.is_intact, self._of_rest))
+        if not (is_intact and self._intact() == self._of_noted):
             return False
         return not any(_between(self._before, snapshot(self._roots, self._sealed)))
 
@@ -102,6 +99,16 @@ def with_messages(state: Any, messages: list[Any]) -> Any:
     changed = copy(state)
     object.__setattr__(changed, "messages", messages)
     return changed
+
+
+def _seal_rest(messages: Any, noted: dict[int, Seal]) -> list[Seal]:
+    """Seals on a list and on its messages that no note has yet, or none if one cannot have any."""
+    if type(messages) is not list or not messages:
+        return []
+    rest = compress(messages, map(not_, map(noted.get, map(id, messages))))
+    # One with no id is yet to be given one, which is a change to record.
+    seals = [sealed(each, None) if getattr(each, "id", True) else None for each in rest]
+    return [Seal(messages, None, [messages]), *filter(None, seals)] if all(seals) else []
 
 
 def _roots(state: Any, untracked: Collection[str]) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""What a turn does under LangGraph, counted, and what its models stream."""
+"""What a turn does under LangGraph, counted, and what must hold although it does so little."""
 
 import sys
 from collections import Counter
@@ -8,13 +8,15 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import MessagesState
+from langgraph.graph import END, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel._messages import StreamMessagesHandler
+from langgraph.types import interrupt
 
 import tenure
 from tenure.integrations.langgraph import durable
 from tenure.testing import throwaway
-from tests.integrations.differential import World
+from tests.integrations.differential import World, see_through
 from tests.integrations.with_langgraph.kit import chain, model
 from tests.support.sessions import output_of
 
@@ -49,10 +51,29 @@ async def lines_run(session):
     return counts
 
 
-async def test_old_messages_are_not_loaded_dumped_or_checked_one_by_one():
-    async with throwaway(durable(agent())) as runtime:
+def ready_made():
+    return durable(agent())
+
+
+def with_own_edge():
+    chat = model(World(), [("look", {})])
+
+    async def think(state):
+        return {"messages": [await chat.ainvoke(state["messages"])]}
+
+    async def route(state):
+        return "tools" if state["messages"][-1].tool_calls else END
+
+    builder = StateGraph(MessagesState).add_node(think).add_node("tools", ToolNode([look]))
+    builder.set_entry_point("think").add_conditional_edges("think", route)
+    return durable(builder.add_edge("tools", "think").compile(), step_nodes=["think"])
+
+
+@pytest.mark.parametrize("build", [ready_made, with_own_edge])
+async def test_old_messages_are_not_loaded_dumped_or_checked_one_by_one(build):
+    async with throwaway(build()) as runtime:
         session = runtime.session()
-        early, *_, late = [await lines_run(session) for _ in range(16)][3:]
+        early, *_, late = [await lines_run(session) for _ in range(12)][3:]
     assert early["load"]
     assert late["load"] == early["load"]
     assert late["dump"] == early["dump"]
@@ -90,3 +111,26 @@ async def test_a_called_graph_streams_unless_it_has_a_thread_of_its_own(has_own_
         said = "".join([each async for each in session.stream(receipt.input_id)])
         assert (await session.result(receipt.input_id)).output == "Outer."
     assert ("Inner." in said) is not has_own_thread
+
+
+async def test_a_replay_repeats_an_edges_edit_of_a_message_that_no_note_has_yet():
+    ran = []
+
+    def greet(state):
+        return {"messages": [AIMessage("Hello")]}
+
+    def route(state):
+        ran.append(1)
+        state["messages"][-1].additional_kwargs.setdefault("routed", []).append("report")
+        return "report"
+
+    def report(state):
+        interrupt("Go on?")
+        return {"messages": [AIMessage(str(state["messages"][-1].additional_kwargs))]}
+
+    builder = StateGraph(MessagesState).add_node(greet).add_node(report).set_entry_point("greet")
+    graph = builder.add_conditional_edges("greet", route).compile()
+    async with throwaway(durable(graph, step_nodes=["greet", "report"]), max_waiting=0) as runtime:
+        session = runtime.session()
+        outputs = [(await see_through(session, text, World())).output for text in "ab"]
+    assert (outputs, len(ran)) == (["{'routed': ['report']}"] * 2, 2)
