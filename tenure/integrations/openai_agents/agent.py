@@ -17,7 +17,6 @@ from tenure.integrations.openai_agents.run import Agent, _Run
 from tenure.integrations.options import Options, check_keywords, made_by
 from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
-from tenure.values.data import copy_of
 
 
 def durable(
@@ -86,8 +85,15 @@ def _first(start: Agent, top: Agent) -> Agent:
 def _input(conversation: Conversation) -> Any:
     if isinstance(conversation.prompt, str) and not conversation.past:
         return conversation.prompt
-    past = conversation.seals.load(conversation.past, copy_of)
+    past = conversation.seals.load(conversation.past, _copied)
     return [*without_open_approvals(past), DIALECT.user(conversation.prompt, "")]
+
+
+def _copied(data: Json) -> Json:
+    """A copy that shares its strings, and so is quick to compare with the original."""
+    if isinstance(data, dict):
+        return {key: _copied(each) for key, each in data.items()}
+    return list(map(_copied, data)) if isinstance(data, list) else data
 
 
 def _items(result: sdk.RunResult, past: list[Json]) -> list[Json]:

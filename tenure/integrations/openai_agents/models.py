@@ -88,7 +88,9 @@ class _Model(sdk.Model):
     ) -> sdk.ModelResponse:
         run, conversation = current.get(), current_conversation()
         items = await _steered(input)
-        await conversation.note(lambda: items)
+        past = conversation.past  # Two notes need then not compare it again.
+        noted = past + items[len(past) :] if items[: len(past)] == past else items
+        await conversation.note(lambda: noted)
 
         async def ask() -> Json:
             fitted = conversation.fit(items)
@@ -111,7 +113,7 @@ class _Model(sdk.Model):
             run.held.append(text_of(run.answer))
         if not run.holds_text:
             run.release_text()
-        await conversation.note(lambda: items + _passed(response.to_input_items()))
+        await conversation.note(lambda: noted + _passed(response.to_input_items()))
         return response
 
 
