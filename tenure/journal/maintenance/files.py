@@ -83,7 +83,7 @@ def write(path: Path, items: Iterable[Item]) -> None:
 
 def read(path: Path) -> Iterator[Item]:
     """Reads an export back, and raises `InvalidArgument` where it is damaged or cut short."""
-    copy = None
+    copy, keys = None, set[SessionKey]()
     for number, line in _checked_lines(path):
         try:
             if "seq" in line and copy:
@@ -91,7 +91,10 @@ def read(path: Path) -> Iterator[Item]:
                 continue
             if copy and not copy.events:
                 raise ValueError("the session before it has no events")
-            item = _item(line)
+            if isinstance(item := _item(line), SessionCopy):
+                if item.key in keys:
+                    raise ValueError(f"session {item.key.id!r} is in the file twice")
+                keys.add(item.key)
         except (ValueError, InvalidArgument) as error:
             problem = error.message if isinstance(error, InvalidArgument) else f"{error}."
             raise InvalidArgument(f"{path} is wrong at line {number}: {problem}", _AGAIN) from None
