@@ -33,6 +33,7 @@ from tenure.integrations.transcript import (
     recall,
     rewind_notice,
     rewind_text,
+    shown,
     without_orphans,
 )
 from tenure.kernel.errors import InvalidArgument
@@ -200,12 +201,13 @@ class History:
 
     def _lines(self, turn: PastTurn) -> Iterator[str]:
         if turn.kept_effects:
-            yield rewind_text(turn.kept_effects)
+            yield rewind_text(turn.kept_effects, self._dialect)
         if not (messages := recall([replace(turn, kept_effects=[])], self._dialect)):
             return
         yield f"User: {caption_of(turn.inputs)}"
         for call in filter(is_tool, turn.calls):
-            outcome = text_of([call.error or call.value])[:_RESULT_MAX]
+            value = shown(call, self._dialect) if call.status == "done" else None
+            outcome = text_of([call.error or value])[:_RESULT_MAX]
             yield f"Tool {call.name} ({call.status}): {outcome}"
         said = [text for message in messages for text in self._dialect.texts(message) if text]
         if said or turn.output is not None:

@@ -24,6 +24,7 @@ from pydantic_core import to_json
 
 from tenure.integrations.content import Content, content_of, encodings_of
 from tenure.integrations.outages import says_too_long
+from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import APPROVAL, EFFECT, QUESTION, STEP
@@ -67,6 +68,9 @@ class Dialect(Protocol):
     def result(self, id: str, tool: str, value: Json, *, ok: bool) -> Json:
         """A message that answers a call: with its recorded value, or with why there is none."""
 
+    def shown(self, call: PastCall) -> Json:
+        """What a model may see of a finished call's recorded value."""
+
 
 def recall(turns: Iterable[PastTurn], dialect: Dialect) -> list[Json]:
     """The messages of finished turns. Every tool call in them has its result."""
@@ -91,27 +95,37 @@ def without_orphans(messages: list[Json], preface: list[Json], dialect: Dialect)
 
 def rewind_notice(number: int, effects: list[PastCall], dialect: Dialect) -> list[Json]:
     """The message, if any, that tells the model before a turn of what rewound turns did."""
-    return [dialect.user(rewind_text(effects), f"turn-{number}-rewound")] if effects else []
+    if not effects:
+        return []
+    return [dialect.user(rewind_text(effects, dialect), f"turn-{number}-rewound")]
 
 
-def rewind_text(effects: list[PastCall]) -> str:
-    lines = [_what_it_did(call) for call in effects[-_EFFECTS_TOLD:]]
+def rewind_text(effects: list[PastCall], dialect: Dialect) -> str:
+    lines = [_what_it_did(call, dialect) for call in effects[-_EFFECTS_TOLD:]]
     if len(effects) > _EFFECTS_TOLD:
         earlier = ", ".join(dict.fromkeys(call.name for call in effects[:-_EFFECTS_TOLD]))
         lines.insert(0, f"- {len(effects) - _EFFECTS_TOLD} earlier calls of {earlier}")
     return "\n".join([REWOUND, *lines])
 
 
-def _what_it_did(call: PastCall) -> str:
+def _what_it_did(call: PastCall, dialect: Dialect) -> str:
     given = call.arguments if isinstance(call.arguments, list) else filter(None, [call.arguments])
     made = f"- {call.name}({', '.join(to_json(each).decode() for each in given)})"
     if call.status == "failed":
         return f"{made} failed: {call.error or 'the error had no message.'}"
     if call.status != "done":
         return f"{made} may have taken place."
-    return f"{made} was done." + (
-        f" Its result: {to_json(call.value).decode()}" * (call.value is not None)
-    )
+    if call.value is None:
+        return f"{made} was done."
+    return f"{made} was done. Its result: {to_json(shown(call, dialect)).decode()}"
+
+
+def shown(call: PastCall, dialect: Dialect) -> Json:
+    """A result whose class the app has since lost must not fail every later turn."""
+    try:
+        return dialect.shown(call)
+    except Conflict:
+        return _NO_LONGER_KEPT
 
 
 def edit_notice(name: str, arguments: Json) -> str:

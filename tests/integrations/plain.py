@@ -23,6 +23,9 @@ class Messages:
     def results(self, message):
         return []
 
+    def shown(self, call):
+        return call.value
+
 
 def durable(run, deps=lambda turn: None, **options):
     """A Tenure agent that calls `run(deps)`."""

@@ -53,13 +53,29 @@ async def test_the_model_hears_of_kept_effects_only_and_a_stopped_turns_guard_st
         await output_of(session, "thanks")
         heard = model.heard()
         assert heard[:2] == start
-        assert heard[2][1].startswith(f'{REWOUND}\n- refund({{"order":7}}) was done. Its result:')
+        notice = f'{REWOUND}\n- refund({{"order":7}}) was done. Its result: "refunded"'
+        assert heard[2][1].startswith(notice)
         assert sum(REWOUND in text for _, text in heard) == 1
         assert [each.said for each in (await Chat.of(session)).exchanges.values()] == [
             *("hello", "8", "thanks")
         ]
         await output_of(fork, "9")
         assert guards == [[], [7], [7]]
+
+
+@pytest.mark.parametrize("build", FRAMEWORKS)
+async def test_a_summariser_is_given_a_tools_result_as_the_model_was(build, model):
+    async def look() -> str:
+        """Looks."""
+        return "seen"
+
+    texts = []
+    model.script = lambda messages: [("look", {})] if text_of(messages[-1]) == "a" else "Fine."
+    options = {"max_history_tokens": 10, "summarize": lambda text: texts.append(text) or "Sum."}
+    async with throwaway(build(model.url, [look], **options)) as runtime:
+        await output_of(session := runtime.session(), "a")
+        await output_of(session, "b")
+    assert texts == ["User: a\n\nTool look (done): seen\n\nAssistant: Fine."]
 
 
 async def test_a_graphs_state_goes_back():

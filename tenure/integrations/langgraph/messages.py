@@ -23,8 +23,9 @@ from langgraph.types import Command
 
 from tenure.integrations.content import Content
 from tenure.integrations.langgraph import values
-from tenure.integrations.transcript import BY_NODES, UNKNOWN
+from tenure.integrations.transcript import BY_NODES, UNKNOWN, is_tool
 from tenure.kernel.events import Json
+from tenure.kernel.results import PastCall
 from tenure.values.files import File
 
 
@@ -75,6 +76,12 @@ class _Messages:
         # The same on each reading, since a node's record may name the message by it.
         message.id = message.id or f"result-{id}-{tool}"
         return self._dump(message)
+
+    def shown(self, call: PastCall) -> Json:
+        if not is_tool(call):
+            return values.output_of(call.value)
+        id = call.key.rpartition("/")[2]  # A call inside another has that one's label in front.
+        return _fields(self.result(id, call.name, call.value, ok=True))["content"]
 
     def _dump(self, message: BaseMessage) -> Json:
         return values.dump(convert_to_openai_messages(message) if self._as_dicts else message)

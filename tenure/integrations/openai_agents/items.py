@@ -12,9 +12,10 @@ from pydantic_core import from_json
 
 from tenure.integrations.content import Content
 from tenure.integrations.packing import pack, unpack
-from tenure.integrations.transcript import NOT_STARTED, UNKNOWN
+from tenure.integrations.transcript import NOT_STARTED, UNKNOWN, is_tool
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
+from tenure.kernel.results import PastCall
 from tenure.values.files import File
 
 UNCHECKED = "This call was done. Its result is left out, as the turn ended before it was checked."
@@ -51,14 +52,20 @@ class _Items:
             yield message["call_id"]
 
     def result(self, id: str, tool: str, value: Json, *, ok: bool) -> Json:
-        is_ours = isinstance(value, dict) and _RESULT in value
-        if is_ours and value[_RESULT].get("guarded"):
-            output = UNCHECKED
-        elif is_ours and "shown" in value[_RESULT]:
-            output = value[_RESULT]["shown"]
-        else:
-            output = _shown(unpacked(value))
-        return {"type": f"{tool}_output", "call_id": id, "output": output}
+        return {"type": f"{tool}_output", "call_id": id, "output": _output(value)}
+
+    def shown(self, call: PastCall) -> Json:
+        return _output(call.value) if is_tool(call) else call.value
+
+
+def _output(value: Json) -> Json:
+    """What the model is given for a tool's recorded value."""
+    is_ours = isinstance(value, dict) and _RESULT in value
+    if is_ours and value[_RESULT].get("guarded"):
+        return UNCHECKED
+    if is_ours and "shown" in value[_RESULT]:
+        return value[_RESULT]["shown"]
+    return _shown(unpacked(value))
 
 
 def _part(part: str | File) -> Json:

@@ -16,8 +16,10 @@ from tenure.integrations.content import Content
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.pydantic_ai import outcomes
+from tenure.integrations.transcript import is_tool
 from tenure.kernel.errors import UnsupportedCapability
 from tenure.kernel.events import Json
+from tenure.kernel.results import PastCall
 from tenure.values.data import copy_of
 from tenure.values.files import File
 
@@ -207,6 +209,11 @@ class _Messages:
         content, is_result = outcomes.content_of(value)
         outcome: Any = "success" if ok and is_result else "interrupted"
         return dump(ai.ModelRequest([ai.ToolReturnPart(tool, content, id, outcome=outcome)]))
+
+    def shown(self, call: PastCall) -> Json:
+        if not is_tool(call):
+            return call.value
+        return self.result(call.key, call.name, call.value, ok=True)["parts"][0]["content"]
 
 
 DIALECT = _Messages()
