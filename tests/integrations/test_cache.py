@@ -387,6 +387,16 @@ def test_a_seal_notices_a_file_that_is_replaced_by_an_equal_one():
     assert not seals.intact([part])
 
 
+@pytest.mark.parametrize("equal", [True, 1.0])
+def test_a_number_that_is_replaced_by_an_equal_one_does_not_reach_the_next_turn(equal):
+    seals, past = Seals(), [{"counts": [1]}, {"count": 1}, {"count": 1}]
+    loaded = seals.load(past, copy_of)
+    loaded[0]["counts"][0] = loaded[1]["count"] = equal
+    again = seals.load(past, copy_of)
+    assert repr(again) == repr(past)
+    assert again[2] is loaded[2]
+
+
 async def test_a_replay_repeats_a_nodes_edit_of_an_old_message():
     from langgraph.graph import MessagesState, StateGraph
     from langgraph.types import interrupt

@@ -1,7 +1,8 @@
 """Tells cheaply that a message is as it was, so that a long conversation is not dumped again.
 
 A *seal* holds each dict, list and set in a value beside a shallow copy of it. Comparing the two
-runs in C, and passes over all that is still the same object.
+runs in C, and passes over all that is still the same object. It takes 1, 1.0 and True for the same,
+so a message in which one has taken another's place is loaded again for the next turn.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ from dataclasses import is_dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
-from operator import is_
-from typing import Any
+from operator import getitem, is_, itemgetter
+from typing import Any, TypeAlias
 
 from pydantic import BaseModel
 
@@ -24,15 +25,19 @@ _EMPTY: dict[type, Any] = {dict: {}, list: [], set: set()}
 _PARTS_MAX = 100_000
 """A value with more is not sealed. This also ends the walk through one that contains itself."""
 
+_Number: TypeAlias = tuple[Any, Any, float]
+"""A dict or a list, a key in it, and the number that was there."""
+
 
 class Seal:
     """A value as it was, with its JSON."""
 
-    __slots__ = ("copies", "data", "parts", "value")
+    __slots__ = ("copies", "data", "numbers", "parts", "value")
 
     def __init__(self, value: object, data: Json, parts: list[Any]) -> None:
         self.value, self.data, self.parts = value, data, parts
         self.copies = [part.copy() if part else _EMPTY[type(part)] for part in parts]
+        self.numbers: list[_Number] | None = None
 
     def is_intact(self) -> bool:
         return _are_equal(self.parts, self.copies)
@@ -51,8 +56,13 @@ class Seals:
     def load(self, data: list[Json], load: Callable[[list[Json]], list[Any]]) -> list[Any]:
         """The messages that `data` stands for, sealed. `load` must share nothing with its input."""
         by_data: dict[int, Seal] = {}
-        if not (_starts_with(data, self._data) and _are_equal(self._parts, self._copies)):
-            by_data = {id(seal.data): seal for seal in self._loaded.values() if seal.is_intact()}
+        is_whole = _starts_with(data, self._data) and _are_equal(self._parts, self._copies)
+        if not (is_whole and _are_in_place(self._numbers)):
+            by_data = {
+                id(seal.data): seal
+                for seal in self._loaded.values()
+                if seal.is_intact() and _are_in_place(seal.numbers or [])
+            }
             self._forget_loaded()
         values, rest = self._values[:], data[len(self._data) :]
         found = [by_data.pop(id(each), None) for each in rest]
@@ -70,6 +80,7 @@ class Seals:
         self._data: list[Json] = []
         self._parts: list[Any] = []
         self._copies: list[Any] = []
+        self._numbers: list[_Number] = []
 
     def _hold(self, seal: Seal) -> None:
         self._loaded[id(seal.value)] = seal
@@ -77,6 +88,9 @@ class Seals:
         self._data.append(seal.data)
         self._parts += seal.parts
         self._copies += seal.copies
+        if seal.numbers is None:
+            seal.numbers = _numbers_in(seal.parts)
+        self._numbers += seal.numbers
 
     def forget_dumped(self) -> None:
         self._dumped = {}
@@ -139,6 +153,24 @@ def _are_equal(parts: list[Any], copies: list[Any]) -> bool:
     try:
         return parts == copies
     except Exception:  # Something has been put in that does not compare, such as an array.
+        return False
+
+
+def _numbers_in(parts: list[Any]) -> list[_Number]:
+    return [
+        (part, key, each)
+        for part in parts
+        if type(part) in (dict, list)
+        for key, each in (part.items() if type(part) is dict else enumerate(part))
+        if type(each) in (int, float, bool)
+    ]
+
+
+def _are_in_place(numbers: list[_Number]) -> bool:
+    parts, keys, values = (map(itemgetter(at), numbers) for at in range(3))
+    try:
+        return all(map(is_, map(getitem, parts, keys), values))
+    except LookupError:
         return False
 
 
