@@ -28,7 +28,7 @@ from tenure.kernel.events import Amounts, Json, Payload
 from tenure.kernel.identity import call_family, digest
 from tenure.kernel.model import STEERING, STEP
 from tenure.kernel.results import USER, Decision, PastTurn
-from tenure.turn.calls import effects, questions, waits
+from tenure.turn.calls import detached, effects, questions, waits
 from tenure.turn.environment import annotate_span
 from tenure.turn.replay.identity import CallKey
 from tenure.turn.turn import Turn
@@ -67,9 +67,11 @@ class Conversation:
     """One turn's model calls, tool calls and messages. A sub-agent's keeps and streams none."""
 
     def __init__(
-        self, turn: Turn, options: Options, history: History, unsaved: list[PastTurn]
+        self, turn: Turn, options: Options, run: str, history: History, unsaved: list[PastTurn]
     ) -> None:
         self.turn, self._options, self._history = turn, options, history
+        self._run = run
+        """Tells this run of an agent from others in the same turn, such as a fallback's."""
         self.realignment = Realignment(turn)
         calls = (call for call in turn._attempt.record.calls.values() if not call.spec.detached)
         self.is_format_1 = any(call.kind == STEP and call.task is None for call in calls)
@@ -83,7 +85,7 @@ class Conversation:
         self.prompt = content_of(turn._contents)
         self.seals = history.seals
         """They load `past` as the framework's own messages, which a hook may change."""
-        self._transcript = MessageLog(turn._attempt, self.past)
+        self._transcript = MessageLog(turn._attempt, run, self.past)
         self._tracker, self._keeper = Tracker(turn), StateKeeper(turn, unsaved)
         self._left_by_stops = left_by_stops(unsaved)
         self._server_errors: dict[str, str] = {}
@@ -94,14 +96,15 @@ class Conversation:
     @classmethod
     async def open(cls, turn: Turn, options: Options, dialect: Dialect) -> Conversation:
         turn.keep_text()
+        run = detached.next_series(turn._attempt, NOTE)
         history, unsaved = await History.read(turn, dialect, options)
-        self = cls(turn, options, history, unsaved)
+        self = cls(turn, options, run, history, unsaved)
         limit = options.max_history_tokens
         if limit is not None and self._history.tokens > limit:
             # A summary costs a model call, so it makes room for several turns.
             await self._cut(limit // 2 if options.summarize else limit)
             self.past = self._history.messages
-            self._transcript = MessageLog(turn._attempt, self.past)
+            self._transcript = MessageLog(turn._attempt, run, self.past)
         for content in turn._contents:
             self._transcript.on_input(content)
         return self
@@ -114,7 +117,7 @@ class Conversation:
     def entered(self) -> Iterator[None]:
         with setting(_current, self), self._tracker.entered():
             yield
-            self._transcript.flush()
+            self._transcript.finish()
         self._history.pass_on_seals()
 
     @contextmanager
@@ -184,6 +187,7 @@ class Conversation:
             return contents
         # Steering may come while a read waits at the gate. None is for a request that is past.
         is_due = (attempt.steered or attempt.shut) and not self.realignment.next_call()
+        key = [self._run, key]
         if is_due or (attempt.record.children and is_on_record(key)):
             return await waits.steering(attempt, key)
         return []

@@ -24,20 +24,25 @@ class MessageLog:
     """The messages of a running turn, as its notes have them.
 
     A note is a detached step, so it costs no commit. A replay writes none until it has got further
-    than the last one on record, and then goes on from what those left.
+    than the last one on record, and then goes on from what those left. Each run of an
+    agent in the turn has a `series` of notes of its own.
     """
 
-    def __init__(self, attempt: Attempt, messages: list[Json]) -> None:
-        self._attempt, self.messages = attempt, list(messages)
+    def __init__(self, attempt: Attempt, series: str, messages: list[Json]) -> None:
+        self._attempt, self._series, self.messages = attempt, series, list(messages)
+        self._has_past = bool(messages)
         self.inputs = 0
         """How many of the turn's inputs the model has been given."""
         self.is_off_the_record = False
         """A model has been asked anew, so the notes on record are behind this attempt."""
         self._sources: dict[str, Json] = {}
         self._places: dict[bytes, tuple[str, Path]] = {}
-        self._on_record = detached.steps_on_record(attempt, NOTE)
+        notes = detached.steps_on_record(attempt, NOTE)
+        self._on_record = [note for note in notes if detached.is_in(series, note)]
+        self._is_followed = bool(self._on_record) and self._on_record[-1] is not notes[-1]
+        """A later run's notes are on record, and they build on these."""
         self._unwritten: Callable[[], list[Json]] | None = None
-        self._heard = self._count = 0
+        self._heard = 0
 
     def on_input(self, content: Json) -> None:
         self.inputs += 1
@@ -66,10 +71,14 @@ class MessageLog:
             or self.is_off_the_record
             or self._attempt.delivery.order.reached > (self._on_record[-1].seq,)
         ):
-            self.flush()
+            self._flush()
 
-    def flush(self) -> None:
+    def finish(self) -> None:
         """Writes the last note that a replay has passed over, if the messages differ after all."""
+        if not self._is_followed:
+            self._flush()
+
+    def _flush(self) -> None:
         messages, self._unwritten = self._unwritten, None
         if messages is None:
             return
@@ -77,8 +86,7 @@ class MessageLog:
             self._catch_up()
         note = self.note(messages())
         if note["edits"] != [{"keep": [None, 0]}] or self._heard != self.inputs:
-            self._count += 1
-            self.apply(copy_of(detached.step(self._attempt, NOTE, self._count, note)))
+            self.apply(copy_of(detached.step(self._attempt, NOTE, self._series, note)))
 
     def _catch_up(self) -> None:
         """Applies the notes on record. They may copy from calls that this code has not made."""
@@ -97,7 +105,11 @@ class MessageLog:
     def note(self, messages: list[Json]) -> Payload:
         """The note that turns the present messages into `messages`."""
         copies: list[Json] = []
-        edits = self._without_copies(list(_edits(self.messages, messages)), (), copies)
+        edits = list(_edits(self.messages, messages))
+        keeps_start = edits and edits[0].get("keep", [0])[0] is None
+        if not (self._has_past or keeps_start):  # What this run has not read is not its to drop.
+            edits.insert(0, {"keep": [None, len(self.messages)]})
+        edits = self._without_copies(edits, (), copies)
         return {"edits": edits, "copies": copies, "heard": self.inputs}
 
     def apply(self, note: Payload) -> None:

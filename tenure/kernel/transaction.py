@@ -84,7 +84,7 @@ class Directive(Struct, frozen=True):
     `cancel` asks it to end, `fence` disowns it, and `resume` lets it go on after a suspension.
     A `fence` that has `cancelled` says that time is up. `move` comes from a worker's pool, and
     asks it to suspend before its next call, so that it can go on in another worker. `steer` says
-    that a steering input has come.
+    that an input has come which joins the turn, and may bring a budget.
     """
 
     verb: Literal["hold", "release", "drain", "cancel", "fence", "resume", "move", "steer"]

@@ -5,12 +5,14 @@ import asyncio
 import pytest
 
 import tenure
+from tenure.integrations import current_turn
 from tenure.integrations.transcript import NOTE
 from tenure.testing import throwaway
 from tests.embedded.test_costs import counting
-from tests.integrations.frameworks import FRAMEWORKS
+from tests.integrations.frameworks import FRAMEWORKS, pydantic_ai
 from tests.integrations.test_frameworks import calling
 from tests.support.sessions import logged, outcome_of, output_of, question
+from tests.support.waiting import eventually
 
 
 async def look() -> str:
@@ -96,3 +98,74 @@ async def test_steering_that_comes_during_a_pause_reaches_the_next_request(build
         await session.resume()
         await session.result(receipt.input_id)
     assert model.heard()[2:] == [("tool", "seen"), ("user", "in French")]
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+@pytest.mark.parametrize("build", FRAMEWORKS)
+async def test_two_agents_in_one_turn_each_keep_their_messages_and_steering(build, model, crashes):
+    async def look() -> str:
+        """Looks."""
+        await session.steer("briefly")
+        return "seen"
+
+    async def agent(turn):
+        if turn.text == "go":
+            await writer(turn)
+            await editor(turn)
+            return await turn.approve("publish") and None
+        return await editor(turn)
+
+    replies = iter([[("pay", {})], "Draft.", [("look", {})], "Final.", "Bye."])
+    model.script = lambda messages: next(replies)
+    writer, editor = build(model.url, [pay]), build(model.url, [look])
+    async with throwaway(agent) as runtime:
+        await (session := runtime.session("chat")).send("go", input_id="m")
+        asked = await question(session)
+        if crashes:
+            await runtime.crash()
+        await session.approve(asked.id)
+        await session.result("m")
+        await output_of(session, "more")
+    assert model.heard() == [
+        *(("user", "go"), ("assistant", ["pay"]), ("tool", "paid"), ("assistant", "Draft.")),
+        *(("user", "go"), ("assistant", ["look"]), ("tool", "seen"), ("user", "briefly")),
+        *(("assistant", "Final."), ("user", "more")),
+    ]
+
+
+async def test_a_replay_of_a_turn_that_read_no_past_keeps_that_past(model, home):
+    model.script = lambda messages: [("pay", {})] if messages[-1]["content"] == "b" else "Fine."
+    async with tenure.open(pydantic_ai(model.url), home=home) as runtime:
+        await output_of(runtime.session("chat"), "a")
+    forgetful = pydantic_ai(model.url, [pay], ask=["pay"], last_turns=0)
+    async with tenure.open(forgetful, home=home) as runtime:
+        await (session := runtime.session("chat")).send("b", input_id="b")
+        asked = await question(session)
+    async with tenure.open(forgetful, home=home) as runtime:
+        await (session := runtime.session("chat")).approve(asked.id)
+        await session.result("b")
+    async with tenure.open(pydantic_ai(model.url), home=home) as runtime:
+        await output_of(runtime.session("chat"), "c")
+    assert [text for role, text in model.heard() if role == "user"] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("as_answer", [False, True])
+async def test_a_budget_that_joins_a_running_turn_holds(model, as_answer):
+    async def look() -> str:
+        """Looks."""
+        if as_answer:
+            return await current_turn().ask("How much?", to="user")
+        await session.send("little", policy="steer", budget={"tokens": 1})
+        return "seen"
+
+    model.script = calling(("look", {}))
+    async with throwaway(pydantic_ai(model.url, [look])) as runtime:
+        await (session := runtime.session()).send("go", input_id="m")
+        if as_answer:
+            await question(session)
+            await session.send("little", as_answer=True, budget={"tokens": 1})
+
+        async def is_paused():
+            return (await session.snapshot()).state == "PAUSED"
+
+        await eventually(is_paused)

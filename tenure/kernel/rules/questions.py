@@ -16,7 +16,7 @@ from tenure.kernel.model import ITEMS, QUESTION, Call, SessionState
 from tenure.kernel.results import USER, Answered, Pending, RunsAgain, takes_text, text_of
 from tenure.kernel.rules import outbox, turns
 from tenure.kernel.states import CLOSED
-from tenure.kernel.transaction import Transaction
+from tenure.kernel.transaction import Directive, Transaction
 
 _HEADLESS_HINT = "No one is there to ask. Set approvals to 'ask' and answer with `tenure approve`."
 _ASKED_AGAIN = (
@@ -117,6 +117,8 @@ def _promote_as_answer(tx: Transaction, input: e.InputAdmitted, id: str) -> None
     turn, text, by = tx.session.turn, text_of([input.content]), tx.origin.actor
     assert turn
     tx.emit(e.InputPromoted(input.input_id, turn.number, steering=True))
+    if input.budget:
+        tx.direct(Directive("steer"))
     if call := _awaiting_text(tx.session, id):
         _answered(tx, call, text, by, input.input_id)
     else:
