@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -17,6 +16,7 @@ from tenure.integrations.content import Content, as_text, content_of
 from tenure.integrations.context import setting
 from tenure.integrations.failures import ServerError
 from tenure.integrations.history import CUT, History
+from tenure.integrations.message_edits import without_oldest
 from tenure.integrations.models import Work, call_model
 from tenure.integrations.notes import MessageLog
 from tenure.integrations.options import Hints, Options
@@ -85,7 +85,7 @@ class Conversation:
         self.prompt = content_of(turn._contents)
         self.seals = history.seals
         """They load `past` as the framework's own messages, which a hook may change."""
-        self._transcript = MessageLog(turn._attempt, run, self.past)
+        self._transcript = MessageLog(turn._attempt, run, history)
         self._tracker, self._keeper = Tracker(turn), StateKeeper(turn, unsaved)
         self._left_by_stops = left_by_stops(unsaved)
         self._server_errors: dict[str, str] = {}
@@ -104,7 +104,7 @@ class Conversation:
             # A summary costs a model call, so it makes room for several turns.
             await self._cut(limit // 2 if options.summarize else limit)
             self.past = self._history.messages
-            self._transcript = MessageLog(turn._attempt, run, self.past)
+            self._transcript = MessageLog(turn._attempt, run, history)
         for content in turn._contents:
             self._transcript.on_input(content)
         return self
@@ -202,14 +202,8 @@ class Conversation:
         if not self.is_cut:
             return messages
         kept, preface = self._history.messages, self._history.preface
-        left_out = Counter(map(digest, self.past[: len(self.past) - len(kept) + len(preface)]))
-        rest = []
-        for message in messages:
-            if left_out[id := digest(message)]:
-                left_out[id] -= 1
-            else:
-                rest.append(message)
-        return [*preface, *rest]
+        left_out = max(0, len(self.past) - len(kept) + len(preface))
+        return [*preface, *without_oldest(self.past, messages, left_out)]
 
     async def _cut(self, tokens_to_keep: int) -> None:
         """Leaves out the oldest turns, if there are any."""

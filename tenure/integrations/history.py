@@ -70,6 +70,8 @@ class History:
         """Each with its number. They are unpickled only to be cut."""
         self._first = 1
         self.summary: str | None = None
+        self.preface: list[Json] = []
+        """The message, if any, that stands for the turns that are left out."""
         self.messages: list[Json] = []
         """Later turns share each of these, so none may be changed."""
         self.seals = Seals()
@@ -94,16 +96,17 @@ class History:
         if known := None if bookmark["whole"] else known:
             self._turns, self._first, self.summary = list(known.turns), known.first, known.summary
         added, left = self._add(turns), self._keep_last()
-        preface, old, weight, goes_on = self.preface, list[Json](), 0, False
+        preface, old, weight, goes_on = self._new_preface(), list[Json](), 0, False
         if known and known.made_for() is options:
             (old_preface, old), weight = known.read(), known.weight
             self.seals, known.seals = known.seals or self.seals, None
             goes_on = not left and (known.first, known.preface) == (self._first, self._preface_text)
         if goes_on:
-            preface, messages = old_preface, extended(old[:], added, self._dialect)
+            preface = old_preface
+            messages = extended(old[:], added, self._dialect, self.first_turn, preface)
         else:
             kept = left or (self._unpickled() if known else added)
-            messages = _shared_with(old, extended(preface[:], kept, self._dialect))
+            messages = _shared_with(old, self._recall(preface, kept))
         self._set_messages(preface, messages)
         if self._turns:
             if messages[: len(old)] != old:
@@ -149,20 +152,28 @@ class History:
     def has_turns(self) -> bool:
         return bool(self._turns)
 
+    @property
+    def first_turn(self) -> int:
+        """The number of the turn that the messages begin with, which may be the running one."""
+        return self._turns[0][0] if self._turns else self._turn.number
+
     def apply(self, cut: Payload) -> None:
         self._drop(cut)
-        preface = self.preface
-        self._set_messages(preface, extended(preface[:], self._unpickled(), self._dialect))
+        preface = self._new_preface()
+        self._set_messages(preface, self._recall(preface, self._unpickled()))
+
+    def _recall(self, preface: list[Json], turns: list[PastTurn]) -> list[Json]:
+        return extended(preface[:], turns, self._dialect, self.first_turn, preface)
 
     def _drop(self, cut: Payload) -> None:
         self._first, self.summary = max(self._first, cut["from"]), cut["summary"]
         self._turns = [each for each in self._turns if each[0] >= self._first]
 
     def _set_messages(self, preface: list[Json], messages: list[Json]) -> None:
+        self.preface = preface
         self.messages = without_orphans(messages, preface, self._dialect) + self._notice
 
-    @property
-    def preface(self) -> list[Json]:
+    def _new_preface(self) -> list[Json]:
         return [self._dialect.user(text, "summary")] if (text := self._preface_text) else []
 
     @property

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from difflib import SequenceMatcher
+from collections.abc import Callable
 
 from msgspec import UNSET
 from pydantic_core import to_json
 
 from tenure.integrations.content import encodings_of
+from tenure.integrations.history import History
+from tenure.integrations.message_edits import KEEP_ALL, edited, edits_between, keeps_start
 from tenure.integrations.stops import plain
-from tenure.integrations.transcript import NOTE, applied
+from tenure.integrations.transcript import NOTE, edits_of
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
 from tenure.turn.attempt import Attempt
@@ -28,9 +29,11 @@ class MessageLog:
     agent in the turn has a `series` of notes of its own.
     """
 
-    def __init__(self, attempt: Attempt, series: str, messages: list[Json]) -> None:
-        self._attempt, self._series, self.messages = attempt, series, list(messages)
-        self._has_past = bool(messages)
+    def __init__(self, attempt: Attempt, series: str, history: History) -> None:
+        self._attempt, self._series, self.messages = attempt, series, list(history.messages)
+        self._has_past, self._first_turn = bool(self.messages), history.first_turn
+        self._preface, self._lead = history.preface, 0
+        """The message that stands for earlier turns, and how many messages end with it."""
         self.inputs = 0
         """How many of the turn's inputs the model has been given."""
         self.is_off_the_record = False
@@ -85,7 +88,7 @@ class MessageLog:
         if self._on_record:
             self._catch_up()
         note = self.note(messages())
-        if note["edits"] != [{"keep": [None, 0]}] or self._heard != self.inputs:
+        if note["edits"] != [KEEP_ALL] or self._heard != self.inputs:
             self.apply(copy_of(detached.step(self._attempt, NOTE, self._series, note)))
 
     def _catch_up(self) -> None:
@@ -105,15 +108,26 @@ class MessageLog:
     def note(self, messages: list[Json]) -> Payload:
         """The note that turns the present messages into `messages`."""
         copies: list[Json] = []
-        edits = list(_edits(self.messages, messages))
-        keeps_start = edits and edits[0].get("keep", [0])[0] is None
-        if not (self._has_past or keeps_start):  # What this run has not read is not its to drop.
-            edits.insert(0, {"keep": [None, len(self.messages)]})
+        edits = edits_between(self.messages, messages, has_input=self.inputs > self._heard)
+        about = {} if edits[:1] == [KEEP_ALL] else self._placed(edits)
         edits = self._without_copies(edits, (), copies)
-        return {"edits": edits, "copies": copies, "heard": self.inputs}
+        return {"edits": edits, "copies": copies, "heard": self.inputs} | about
+
+    def _placed(self, edits: list[Payload]) -> Payload:
+        """Fits edits of old messages for a history that begins elsewhere than this one does."""
+        size = len(self.messages)
+        if not (self._has_past or keeps_start(edits)):  # What it has not read is not its to drop.
+            edits.insert(0, {"keep": [None, size]})
+        if self._preface and self._preface[0] in self.messages:
+            self._lead = self.messages.index(self._preface[0]) + 1
+        for edit in edits:
+            if "for" in edit and size - edit["for"][0] < self._lead:
+                edit["preface"] = True
+        return {"from": self._first_turn}
 
     def apply(self, note: Payload) -> None:
-        self.messages, self._heard = applied(self.messages, note, self._sources), note["heard"]
+        self.messages = edited(self.messages, edits_of(note, self._sources))
+        self._heard = note["heard"]
 
     def _without_copies(self, part: Json, path: Path, copies: list[Json]) -> Json:
         if not isinstance(part, dict | list | str) or len(text := to_json(part)) < _WORTH_A_COPY:
@@ -127,17 +141,3 @@ class MessageLog:
         if isinstance(part, list):
             return [self._without_copies(each, (*path, at), copies) for at, each in enumerate(part)]
         return part
-
-
-def _edits(old: list[Json], new: list[Json]) -> Iterator[Payload]:
-    """The edits from `old` to `new`. Most only add, but a framework may trim or summarize."""
-    size = len(old)
-    changes = [("equal", 0, size, 0, size), ("insert", size, size, size, len(new))]
-    if new[:size] != old:
-        digests = [list(map(digest, messages)) for messages in (old, new)]
-        changes = [*SequenceMatcher(None, digests[0], digests[1]).get_opcodes()]
-    for verb, start, stop, new_start, new_stop in changes:
-        if verb == "equal":
-            yield {"keep": [size - start if start else None, size - stop]}
-        elif new_start < new_stop:
-            yield {"add": new[new_start:new_stop]}

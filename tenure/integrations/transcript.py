@@ -4,15 +4,17 @@ A turn writes *notes*, each a step whose result says how the list of messages ha
 survive a cancel and a failure, as `turn.state` does not. A note holds no long value that the turn
 has on record already, such as an input or a model's answer: it says where to copy it from.
 
-    {"edits":  [{"keep": [start, stop]}, {"add": [message, ...]}],
+    {"edits":  [edit, ...], as `message_edits` has them,
      "copies": [[path in the edits, digest of a recorded value, path in that value], ...],
-     "heard":  how many of the turn's inputs the messages hold}
+     "heard":  how many of the turn's inputs the messages hold,
+     "from":   the first turn of the history that it edits, unless it only adds to the end}
 
-Positions count from the end, so they hold when older turns are pruned or left unread.
+An edit of the message that stands for the turns before that one is marked as `"preface"`.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
@@ -23,6 +25,7 @@ from typing import Protocol
 from pydantic_core import to_json
 
 from tenure.integrations.content import Content, content_of, encodings_of
+from tenure.integrations.message_edits import KEEP_ALL, edited, is_new, keeps_start
 from tenure.integrations.outages import says_too_long
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json, Payload
@@ -72,18 +75,54 @@ class Dialect(Protocol):
         """What a model may see of a finished call's recorded value."""
 
 
-def recall(turns: Iterable[PastTurn], dialect: Dialect) -> list[Json]:
+def recall(turns: list[PastTurn], dialect: Dialect) -> list[Json]:
     """The messages of finished turns. Every tool call in them has its result."""
-    return without_orphans(extended([], turns, dialect), [], dialect)
+    first = turns[0].number if turns else 0
+    return without_orphans(extended([], turns, dialect, first, []), [], dialect)
 
 
-def extended(messages: list[Json], turns: Iterable[PastTurn], dialect: Dialect) -> list[Json]:
-    """The messages after more turns. It may change the list that it is given."""
+def extended(
+    messages: list[Json], turns: list[PastTurn], dialect: Dialect, first: int, preface: list[Json]
+) -> list[Json]:
+    """The messages after more turns. It may change the list that it is given.
+
+    They begin with the `preface`, and then the turn with the number `first`.
+    """
+    reader = _NoteReader(first, preface)
     for turn in turns:
         messages += rewind_notice(turn.number, turn.kept_effects, dialect)
         if not turn.retried and (kept := _to_recall(turn)):
-            messages = _after(kept, messages, dialect)
+            messages = _after(*kept, messages, dialect, reader)
     return messages
+
+
+class _NoteReader:
+    """Applies notes to a history that may begin with another turn than theirs did."""
+
+    def __init__(self, first: int, preface: list[Json]) -> None:
+        self._first, self._preface = first, preface
+        self.ahead = len(preface)
+        """How many messages come ahead of the turns that are left out, and have no position."""
+
+    def apply(self, messages: list[Json], edits: list[Payload], note: Payload) -> list[Json]:
+        first = note.get("from", 1)
+        if first == self._first or edits[:1] == [KEEP_ALL]:
+            return edited(messages, edits)
+        edits = [_without_preface(edit) if "preface" in edit else edit for edit in edits]
+        if first > self._first:
+            return edited(messages, edits)
+        ahead, rest = messages[: self.ahead], messages[self.ahead :]
+        if not keeps_start(edits):
+            ahead = self._preface
+        elif "add" in edits[0]:  # It goes before all else, as a system prompt does.
+            ahead, edits = [*edits[0]["add"], *ahead], edits[1:]
+        self.ahead = len(ahead)
+        return [*ahead, *edited(rest, edits)]
+
+
+def _without_preface(edit: Payload) -> Payload:
+    """Leaves a place as it is, since the preface that was edited there is another history's."""
+    return {"keep": edit["for"]}
 
 
 def without_orphans(messages: list[Json], preface: list[Json], dialect: Dialect) -> list[Json]:
@@ -115,9 +154,9 @@ def _what_it_did(call: PastCall, dialect: Dialect) -> str:
         return f"{made} failed: {call.error or 'the error had no message.'}"
     if call.status != "done":
         return f"{made} may have taken place."
-    if call.value is None:
+    if call.value is None or (result := shown(call, dialect)) is None:
         return f"{made} was done."
-    return f"{made} was done. Its result: {to_json(shown(call, dialect)).decode()}"
+    return f"{made} was done. Its result: {to_json(result).decode()}"
 
 
 def shown(call: PastCall, dialect: Dialect) -> Json:
@@ -134,22 +173,24 @@ def edit_notice(name: str, arguments: Json) -> str:
     return f"(A person edited your call of {name}, and approved it with these arguments: {edited})"
 
 
-def _to_recall(turn: PastTurn) -> PastTurn | None:
-    """The part of a turn that later turns see, if any.
+def _to_recall(turn: PastTurn) -> tuple[PastTurn, list[Payload]] | None:
+    """The part of a turn that later turns see, if any, and its late edits.
 
     An input or a result that the model refused must not fail every later turn too. So a failed
     turn is kept only as far as it acted, without its last calls' long results.
     """
     if turn.outcome != "failed":
-        return turn
+        return turn, []
     acts = [at for at, call in enumerate(turn.calls) if is_tool(call) or call.kind == EFFECT]
     if not acts:
         return None
     if not is_tool(turn.calls[acts[-1]]):
-        return turn
+        return turn, []
     calls = turn.calls[: acts[-1] + 1]
-    noted = max((at for at, call in enumerate(calls) if _is_note(call)), default=0)
-    return replace(turn, calls=[*calls[:noted], *map(_brief, calls[noted:])])
+    noted = max((at for at, call in enumerate(calls) if _is_note(call) and _adds(call)), default=0)
+    began = next(at for at in acts if at >= noted and is_tool(calls[at]))
+    last_round = [_brief(call) for call in calls[began:] if not _is_note(call)]
+    return replace(turn, calls=[*calls[:began], *last_round]), list(_late_edits(turn, began))
 
 
 def _brief(call: PastCall, limit: int = _FAILED_RESULT_MAX) -> PastCall:
@@ -157,31 +198,58 @@ def _brief(call: PastCall, limit: int = _FAILED_RESULT_MAX) -> PastCall:
     return replace(call, value=TOO_LONG) if is_long else call
 
 
-def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]:
-    """The messages after a finished turn: its notes, and then what it ended too soon to note."""
+def _late_edits(turn: PastTurn, began: int) -> Iterator[Payload]:
+    """Notes of what became of older messages in a last round of tools, without its results."""
+    sources = _sources(turn)
+    for call in turn.calls[began:]:
+        if _is_note(call) and call.status == "done":
+            edits = edits_of(call.value, sources)
+            if (changes := edits[:-1] if _adds(call) else edits) != [KEEP_ALL]:
+                yield call.value | {"edits": changes}
+            if _adds(call):
+                return
+
+
+def _adds(note: PastCall) -> bool:
+    """Whether a note adds messages to the end."""
+    last = note.value["edits"][-1:] if note.status == "done" else ()
+    return any("keep" not in edit and "for" not in edit for edit in last)
+
+
+def _sources(turn: PastTurn) -> dict[str, Json]:
     values = [*turn.inputs, *(call.value for call in turn.calls if not _is_note(call))]
     values += (each for content in turn.inputs for each in encodings_of(content))
-    sources, heard, added = {digest(value): value for value in values}, 0, 0
+    return {digest(value): value for value in values}
+
+
+def _after(
+    turn: PastTurn, late: list[Payload], messages: list[Json], dialect: Dialect, reader: _NoteReader
+) -> list[Json]:
+    """The messages after a finished turn: its notes, and then what it ended too soon to note."""
+    sources, heard, added = _sources(turn), 0, 0
     tools: dict[str, PastCall] = {}
     unanswered: dict[str, str] = {}
-    edited: list[PastCall] = []
+    approvals: list[PastCall] = []
     nodes: dict[str, list[PastCall]] = {}
     for call in turn.calls:
         if _is_note(call) and call.status == "done":
-            messages, heard = applied(messages, call.value, sources), call.value["heard"]
-            added += sum(len(edit.get("add", ())) for edit in call.value["edits"])
+            edits, heard = edits_of(call.value, sources), call.value["heard"]
+            messages = reader.apply(messages, edits, call.value)
+            added += sum(len(edit["add"]) for edit in edits if is_new(edit))
             unanswered = _open_calls(messages[-added:], dialect)
             # Some models use one id again and again, so an answered call's record must go.
             tools = {id: tools[id] for id in unanswered if id in tools}
             nodes = {id: nodes.get(id, []) for id in unanswered}
-            edited = edited if unanswered else []
+            approvals = approvals if unanswered else []
         elif call.kind == APPROVAL and (call.value or {}).get("arguments"):
-            edited.append(call)
+            approvals.append(call)
         elif is_tool(call):
             tools[call.key] = call
         elif _is_node_that_began(call):
             for each in nodes.values():
                 each.append(call)
+    if late:
+        messages = _after_late_edits(messages, late, dialect, reader)
     cut_off = _unnoted(turn.said, messages[-added:], dialect) if turn.said and added else ""
     for id, tool in unanswered.items():
         value, ok = _outcome(tools.get(id))
@@ -192,7 +260,7 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
         own = added + len(unanswered)
         messages[-own:] = _without_long_results(messages[-own:], turn, dialect)
     ran = {tools[id].name for id in unanswered if id in tools}
-    if notices := [edit_notice(v.name, v.value["arguments"]) for v in edited if v.name in ran]:
+    if notices := [edit_notice(v.name, v.value["arguments"]) for v in approvals if v.name in ran]:
         messages.append(dialect.user("\n".join(notices), f"turn-{turn.number}-edited"))
     if cut_off:
         messages.append(dialect.assistant(cut_off, f"turn-{turn.number}-cut-off"))
@@ -200,6 +268,26 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
         content = content_of(unheard, strict=False)
         messages.append(dialect.user(content, f"turn-{turn.number}-unheard"))
     return messages
+
+
+def _after_late_edits(
+    messages: list[Json], notes: list[Payload], dialect: Dialect, reader: _NoteReader
+) -> list[Json]:
+    """Takes them back if they part a call from its result, which may be why the turn failed."""
+    ahead, changed = reader.ahead, messages[:]
+    for note in notes:
+        changed = reader.apply(changed, note["edits"], note)
+    is_paired = _unpaired(changed, dialect) <= _unpaired(messages, dialect)
+    if not is_paired or _open_calls(changed, dialect) != _open_calls(messages, dialect):
+        reader.ahead = ahead
+        return messages
+    return changed
+
+
+def _unpaired(messages: list[Json], dialect: Dialect) -> Counter[str]:
+    calls = Counter(id for message in messages for id, _ in dialect.calls(message))
+    results = Counter(id for message in messages for id in dialect.results(message))
+    return (calls - results) + (results - calls)
 
 
 def _less_answers(turn: PastTurn) -> list[Json]:
@@ -269,19 +357,9 @@ def _outcome(call: PastCall | None) -> tuple[Json, bool]:
     return f"It failed: {call.error or 'the error had no message.'}", False
 
 
-def applied(old: list[Json], note: Payload, sources: Mapping[str, Json]) -> list[Json]:
-    """The messages after a note. It may change `old`, as copying would take quadratic time."""
-    edits = note["edits"]
+def edits_of(note: Payload, sources: Mapping[str, Json]) -> list[Payload]:
+    """A note's edits, with the values that it copies put in."""
     for (*path, last), source, inside in note["copies"]:
         value = reduce(getitem, inside, sources[source]) if source in sources else _NO_LONGER_KEPT
-        reduce(getitem, path, edits)[last] = value
-    new: list[Json] = []
-    if edits and edits[0] == {"keep": [None, 0]}:
-        new, edits = old, edits[1:]
-    for edit in edits:
-        if "add" in edit:
-            new += edit["add"]
-        else:
-            start, stop = edit["keep"]
-            new += old[-start if start else None : -stop or None]
-    return new
+        reduce(getitem, path, note["edits"])[last] = value
+    return list(note["edits"])

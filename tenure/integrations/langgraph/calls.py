@@ -50,7 +50,7 @@ class _Call:
         finished  the calls of the graphs that it ran, if it has to run again
     """
 
-    is_effect = False
+    is_effect = is_tool = False
     counts_tokens = False
     """Its recorded result says what its models cost."""
     updates_state = False
@@ -173,13 +173,27 @@ class _Call:
         tokens.trace(self.running.tokens)
         used = {} if self.counts_tokens else self.running.tokens
         edits = self._leave_extras(self._edits, extras | {"tokens": used})
-        return outcome if values.is_interrupt(outcome) else self._for_a_stop(outcome, state, edits)
+        if values.is_interrupt(outcome):
+            return outcome
+        if self.updates_state and (edits or values.message_fields(outcome) is None):
+            await self._note_early(outcome, edits)
+        return self._for_a_stop(outcome, state, edits)
+
+    @property
+    def _is_outermost(self) -> bool:
+        return [(graph.name, graph.keys) for graph in self.scope.persistent] == [(OUTERMOST, None)]
+
+    async def _note_early(self, outcome: Json, edits: list[Payload]) -> None:
+        if self.scope.note_early and self._is_outermost:
+            messages = self.scope.persistent[0].read().get("messages")
+            has_edits = any(_Edits.channel_of(edit) == "messages" for edit in edits)
+            output = values.load(outcome, self._known)
+            await self.scope.note_early(messages, output, not self.is_tool, has_edits)
 
     def _for_a_stop(self, outcome: Json, state: Any, edits: list[Payload]) -> Json:
         """Adds to an outcome what `memory` needs of it if the turn is stopped."""
         graphs, own = self.scope.persistent, fields_of(state)
-        is_outermost = [(graph.name, graph.keys) for graph in graphs] == [(OUTERMOST, None)]
-        if not graphs or not (edits or (self.updates_state and not is_outermost)):
+        if not graphs or not (edits or (self.updates_state and not self._is_outermost)):
             return outcome
         kept = {}
         for graph in graphs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from itertools import count, takewhile
 from typing import Any
@@ -25,6 +26,7 @@ from tenure.integrations.installed import patterns_of
 from tenure.integrations.langgraph import analysis, hooks, memory, threads, upgrade, values
 from tenure.integrations.langgraph.analysis import Graph
 from tenure.integrations.langgraph.callbacks import _StreamRequest, _Watcher, watching
+from tenure.integrations.langgraph.early_notes import EarlyNotes
 from tenure.integrations.langgraph.edits import messages_in, with_messages
 from tenure.integrations.langgraph.messages import _Messages, as_message
 from tenure.integrations.langgraph.recorder import Run, _Recorder
@@ -136,7 +138,10 @@ class _Run:
         apart = ["messages", _STRUCTURED] if self._is_chat else [_STRUCTURED]
         kept = memory._GraphState(self._graph, conversation, apart)
         state = kept.load() | kept.written_by_client()
-        recorder = _Recorder(self._graph, here(), f"{turn.session_id}/{self._id}", OUTERMOST)
+        scope = here()
+        if self._is_chat and not conversation.is_format_1:
+            scope = replace(scope, note_early=EarlyNotes(conversation, self._dump).write)
+        recorder = _Recorder(self._graph, scope, f"{turn.session_id}/{self._id}", OUTERMOST)
         twin, given = recorder.copy(self._steered), recorder.input(self._input(state))
         thread: RunnableConfig = {"configurable": {"thread_id": turn.session_id}}
         config = merge_configs(config, thread, {"callbacks": [_StreamRequest()] if stream else []})

@@ -70,6 +70,8 @@ class _Messages:
             found = next(answers_in(outputs, id), None)
             value, ok = (values.dump(found), True) if found else (UNKNOWN, False)
         output = values.load(values.output_of(value))
+        if isinstance(output, dict):
+            output = output.get(values.PARENT_COMMAND, output)
         answers = answers_in(values.tool_output(id, tool, output), id)
         message = next(answers, ToolMessage("It was done.", tool_call_id=id, name=tool))
         message.status = message.status if ok else "error"
@@ -79,7 +81,8 @@ class _Messages:
 
     def shown(self, call: PastCall) -> Json:
         if not is_tool(call):
-            return values.output_of(call.value)
+            # The result of a node or a task is for the state, which no model is shown.
+            return None if isinstance(call.key, list) else call.value
         id = call.key.rpartition("/")[2]  # A call inside another has that one's label in front.
         return _fields(self.result(id, call.name, call.value, ok=True))["content"]
 

@@ -62,7 +62,7 @@ class _Progress:
             edits = [edit for edit in call["edits"] if _Edits.channel_of(edit) in specs]
             _Edits.apply(state, (), edits)
         for call in self.calls:
-            for key, update in _updates(values.load(call["output"]), call["is_node"]):
+            for key, update in updates_in(values.load(call["output"]), call["is_node"]):
                 is_reached = call["keys"] is None or key in call["keys"]
                 if is_reached and isinstance(spec := specs.get(key), BaseChannel):
                     channel = spec.from_checkpoint(state.get(key, MISSING))
@@ -108,7 +108,7 @@ def _is_outer(call: PastCall) -> bool:
     return call.kind == EFFECT and isinstance(call.key, list) and isinstance(call.key[0], list)
 
 
-def _updates(output: Any, is_node: bool) -> Iterator[tuple[str, Any]]:
+def updates_in(output: Any, is_node: bool) -> Iterator[tuple[str, Any]]:
     for each in output if isinstance(output, list) else [output]:
         if isinstance(each, Command):
             yield from each._update_as_tuples()

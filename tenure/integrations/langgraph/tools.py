@@ -133,7 +133,7 @@ async def _wrapped(
 class _ToolCall(_Call):
     """One call of a tool, as a step or an effect."""
 
-    updates_state = True
+    is_tool = updates_state = True
 
     def __init__(self, tool: BaseTool, call: Json, scope: _Scope, state: Any, config: Any) -> None:
         shown = tool.args

@@ -10,7 +10,7 @@ outcomes    what a tool returned or raised, as JSON; `mcp` says what a server's 
 subagents   gives the capability to an agent that a tool or a hook runs
 usage       counts what sub-agents and a tool's own requests use
 idle        tells the turn when a run only waits
-messages    the conversation, as JSON
+messages    the conversation, as JSON; `tool_edits` has what a tool changes in it
 """
 
 from tenure.integrations import needs_extra

@@ -1,13 +1,15 @@
 """Records one call of the user's code: a tool, an output function or a check of arguments.
 
-The code gets pydantic-ai's guarded run context. What it enqueues, emits or writes to a capability's
-state is recorded with its result, and what a replay could not repeat raises a `UserError`.
+The code gets pydantic-ai's guarded run context. What it enqueues, emits, edits in the messages or
+writes to a capability's state is recorded with its result. What a replay could not repeat raises a
+`UserError`.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +25,8 @@ from tenure.integrations import tokens
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.failures import Failed, NotRun, ServerError
 from tenure.integrations.options import Hints
-from tenure.integrations.pydantic_ai import mcp, outcomes, usage
+from tenure.integrations.pydantic_ai import mcp, messages, outcomes, usage
+from tenure.integrations.pydantic_ai.tool_edits import ToolEdits
 from tenure.kernel.errors import EffectFailed, Uncertain
 from tenure.kernel.events import Json
 
@@ -33,6 +36,8 @@ _USAGE = "_tenure_usage"
 """The attribute of an exception that says what its call's sub-agents had used."""
 _TOKENS = "_tenure_tokens"
 """The same for its direct requests, which are charged once the call has ended."""
+_EDITS = "_tenure_edits"
+"""The same for what it changed in `ctx.messages`."""
 
 
 @dataclass
@@ -45,7 +50,9 @@ class _Call:
     server: Any = None
     """The MCP server whose tool it is."""
     timeout: float | None = None
+    sees_context: bool = True
 
+    _edits: ToolEdits | None = None
     _is_repeatable = True
     _is_server_error = _has_counted = False
 
@@ -73,7 +80,8 @@ class _Call:
 
     async def _replay(self, recorded: Awaitable[Json]) -> Any:
         """Returns or raises what the code did, and repeats what it did to the run."""
-        with _enqueue.unit_bodies_run_here() as run_here:
+        watching = ToolEdits.of(self.conversation, self.ctx.messages) if self.sees_context else None
+        with _enqueue.unit_bodies_run_here() as run_here, watching or nullcontext() as self._edits:
             try:
                 outcome = outcomes.from_record(await recorded)
             except outcomes._ToolFailed as failure:
@@ -83,6 +91,7 @@ class _Call:
                     await self._after_error(error, run_here)
                     raise self._as_framework_error(error) from error.__cause__
                 outcome = error.value
+            self._repeat_edits(outcome.get("edits"))
         result = outcomes.load(outcome)
         if result.usage_delta and not self._has_counted:
             self.ctx.usage.incr(result.usage_delta)
@@ -94,7 +103,19 @@ class _Call:
             self.ctx.cancel()
         return results.unwrap_tool_call_result(result)
 
+    async def _take_edits(self) -> Json:
+        """The call's edits, if any. It notes them, as the turn may end before the next note."""
+        edits = self._edits.take() if self._edits else None
+        if edits is not None and not self.conversation.is_format_1:
+            await messages.note(self.conversation, self.ctx.messages)
+        return edits
+
+    def _repeat_edits(self, edits: Json) -> None:
+        if edits is not None and self._edits and not self._has_counted:
+            self._edits.repeat(edits)
+
     async def _after_error(self, error: Exception, run_here: set[str]) -> None:
+        self._repeat_edits(vars(error).pop(_EDITS, None))
         if (used := vars(error).pop(_USAGE, None)) and not self._has_counted:
             self.ctx.usage.incr(engine.JSON_CODEC.load(ai.RunUsage, used))
         await tokens.spend(self.conversation.turn, vars(error).pop(_TOKENS, None))
@@ -116,6 +137,8 @@ class _Call:
         compaction = ctx._compaction_requests = _Compaction()
         cancellation = ctx._cancellation = _Cancellation()
         self._is_server_error = False
+        if self._edits:
+            self._edits.begin()
         try:
             with (
                 usage.tally(ctx.usage) as used,
@@ -132,6 +155,8 @@ class _Call:
                 vars(error)[_USAGE] = engine.JSON_CODEC.dump(ai.RunUsage, used)
             if costs:
                 vars(error)[_TOKENS] = costs
+            if (edits := await self._take_edits()) is not None:
+                vars(error)[_EDITS] = edits
             raise
         if used.has_values():
             result = replace(result, usage_delta=used)
@@ -140,6 +165,8 @@ class _Call:
             outcome["compaction"] = {"reason": asked.reason, "focus": asked.focus}
         if costs:
             outcome["tokens"] = costs
+        if (edits := await self._take_edits()) is not None:
+            outcome["edits"] = edits
         if cancellation.is_asked:
             outcome["cancel"] = True
         return self._record_of(outcome)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import groupby, islice, takewhile
 from typing import Any, NoReturn
 
 import pydantic_ai as ai
@@ -100,7 +100,7 @@ def _with_prompt_apart(messages: list[Json]) -> list[Json]:
 def _unmerged(messages: list[Json], past: list[Json]) -> list[Json]:
     """Splits the requests that pydantic-ai merged: one turn's last and the next turn's first.
 
-    They are kept apart, so that the older turn can be left out alone.
+    They are kept apart, so that the older turn can be left out alone, even after an edit.
     """
     known = set(map(id, past))
     others = (message for message in messages if id(message) not in known)
@@ -109,12 +109,23 @@ def _unmerged(messages: list[Json], past: list[Json]) -> list[Json]:
     runs: dict[bytes, list[Json]] = {}
     for is_request, group in groupby(past, _is_mergeable):
         if is_request and len(run := list(group)) > 1:
-            runs[to_json([part for message in run for part in message["parts"]])] = run
-    return [
-        each
-        for message in messages
-        for each in (id(message) not in known and runs.get(to_json(message["parts"]))) or [message]
-    ]
+            runs[_origins(run)] = run
+    split: list[Json] = []
+    for message in messages:
+        if id(message) in known or not (run := runs.get(_origins([message]), [])):
+            split.append(message)
+            continue
+        parts = iter(message["parts"])
+        for each in run:
+            own = list(islice(parts, len(each["parts"])))
+            split.append(each if own == each["parts"] else each | {"parts": own})
+    return split
+
+
+def _origins(messages: list[Json]) -> bytes:
+    """What tells the messages' parts from all others, whatever their content."""
+    parts = (part for message in messages for part in message["parts"])
+    return to_json([[p["part_kind"], p.get("timestamp"), p.get("tool_call_id")] for p in parts])
 
 
 def _is_mergeable(message: Json) -> bool:

@@ -1,8 +1,9 @@
 """What a tool returned or raised, as JSON.
 
 An *outcome* is pydantic-ai's own record of a call, `{"kind": ..., "result": ...}`. Here it may also
-have `"typed"`, the result with its types, and `"compaction"`, which the call asked for. A plain
-result is recorded as it is, so that a person can give one with `resolve`.
+have `"typed"`, the result with its types, `"compaction"`, which the call asked for, and its
+`"edits"` of the messages. A plain result is recorded as it is, so that a person can give one with
+`resolve`.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ RETURNS = frozenset({"tool_return", "tool_content_result", "tool_return_with_raw
 DEFERRED = "call_deferred"
 
 _PACKED = "$pydantic-ai"
-_OWN = ("typed", "compaction", "tokens", "cancel")
+_OWN = ("typed", "compaction", "tokens", "cancel", "edits")
 """What Tenure adds to an outcome."""
 _FILES = "content_file_digests"
 _NO_RESULT = "This call was started, but the turn ended before its result came."

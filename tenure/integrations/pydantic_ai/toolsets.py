@@ -97,9 +97,16 @@ class _Recorded(ai.WrapperToolset[Any]):
         server = mcp.server_of(self.wrapped, name, tool.tool_def)
         server = tool.server if isinstance(tool, _StandIn) else server
         timeout = tool.tool_def.timeout or getattr(tool.toolset, "timeout", None)
-        return await _Call(conversation, ctx, body, server, timeout).as_tool(
-            call.tool_name, call.tool_call_id, call.args_as_dict(), tool.tool_def.annotations
-        )
+        return await _Call(
+            conversation, ctx, body, server, timeout, self._passes_context(tool)
+        ).as_tool(call.tool_name, call.tool_call_id, call.args_as_dict(), tool.tool_def.annotations)
+
+    def _passes_context(self, tool: Any) -> bool:
+        """Whether the user's code may get the run context, as all but a plain function does."""
+        if type(self.wrapped).call_tool is not ai.FunctionToolset.call_tool:
+            return True
+        schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+        return getattr(schema, "takes_ctx", True)
 
 
 class _RecordedWrapper(_Recorded):
