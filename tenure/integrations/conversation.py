@@ -381,6 +381,8 @@ class Conversation:
             except Exception as error:
                 self._keeper.add_to_error(error, tracked)
                 raise
+            if not self.is_nested and (note := self._transcript.take_unsent()):
+                result = self._keeper.with_note(result, note)
             is_alone = not tracked.is_concurrent
             return self._keeper.wrap_result(result, is_nested=self.is_nested, is_alone=is_alone)
 

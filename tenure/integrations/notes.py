@@ -45,6 +45,7 @@ class MessageLog:
         self._is_followed = bool(self._on_record) and self._on_record[-1] is not notes[-1]
         """A later run's notes are on record, and they build on these."""
         self._unwritten: Callable[[], list[Json]] | None = None
+        self._unsent: Payload | None = None
         self._heard = 0
 
     def on_input(self, content: Json) -> None:
@@ -88,8 +89,16 @@ class MessageLog:
         if self._on_record:
             self._catch_up()
         note = self.note(messages())
-        if note["edits"] != [KEEP_ALL] or self._heard != self.inputs:
+        if self._attempt.stopping:
+            self._unsent = note
+        elif note["edits"] != [KEEP_ALL] or self._heard != self.inputs:
             self.apply(copy_of(detached.step(self._attempt, NOTE, self._series, note)))
+
+    def take_unsent(self) -> Payload | None:
+        """A note made after a Stop, unless the turn is over and later ones build on its notes."""
+        note, self._unsent, attempt = self._unsent, None, self._attempt
+        is_due = note and attempt.cancelling and attempt.env.now() < attempt.deadline
+        return note if is_due else None
 
     def _catch_up(self) -> None:
         """Applies the notes on record. They may copy from calls that this code has not made."""

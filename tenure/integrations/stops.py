@@ -6,7 +6,7 @@ tool's own record carries it, since no step can start after a Stop. A step follo
 then sees another state than the tool did.
 
 Changes to `deps` or the run context are in each call's result already. The record of a call that
-failed carries them too.
+failed carries them too. A call that edits older messages after the Stop carries the note of that.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from itertools import takewhile
 from operator import itemgetter
 
 from tenure.integrations.changes.tracker import CHANGES, PREFIX, _TrackedCall, has_changes
+from tenure.integrations.transcript import NOTE
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import STEP
 from tenure.kernel.patch import diff, patched
@@ -28,7 +29,7 @@ from tenure.turn.turn import Turn
 from tenure.values.data import copy_of
 
 _NAME = "state so far"
-_CARRIED = "$state"
+_CARRIED, _NOTE = "$state", "$note"
 
 
 class StateKeeper:
@@ -86,23 +87,29 @@ class StateKeeper:
         self._carried = patch if is_due else None
         return {_CARRIED: self._stamped(patch) | {"alone": not is_due}, "result": result}
 
+    def with_note(self, result: Json, note: Payload) -> Json:
+        return {_NOTE: note | {"order": self._next_order()}, "result": result}
+
     def result_of(self, recorded: Json) -> Json:
         if not _carries(recorded):
-            return recorded
+            return _without(_NOTE, recorded)
         if recorded[_CARRIED].get("alone"):
             self._patch = recorded[_CARRIED]["patch"]
         elif self._carried is None:
             self._carried = recorded[_CARRIED]["patch"]
-        return recorded["result"]
+        return _without(_NOTE, recorded["result"])
 
     def _as_calls_see_it(self) -> list[Json]:
         """The state's patch, with the writes of unfinished calls and of their sub-agents."""
         return diff(self._attempt.spec.data, _users_own(self._turn.state))
 
     def _stamped(self, patch: list[Json]) -> Json:
-        """The patch with its order, which follows the clock to come after an earlier attempt."""
+        return {"order": self._next_order(), "patch": patch}
+
+    def _next_order(self) -> int:
+        """It follows the clock, to come after those of an earlier attempt."""
         self._order = max(self._order + 1, time.time_ns() // 1000)
-        return {"order": self._order, "patch": patch}
+        return self._order
 
 
 def left_by_stops(unsaved: list[PastTurn]) -> list[Payload]:
@@ -120,7 +127,11 @@ def left_by_stops(unsaved: list[PastTurn]) -> list[Payload]:
 
 
 def _without_state(recorded: Json) -> Json:
-    return recorded["result"] if _carries(recorded) else recorded
+    return _without(_NOTE, _without(_CARRIED, recorded))
+
+
+def _without(what: str, recorded: Json) -> Json:
+    return recorded["result"] if _carries(recorded, what) else recorded
 
 
 def plain(recorded: Json) -> Json:
@@ -131,11 +142,25 @@ def plain(recorded: Json) -> Json:
 def with_plain_results(turns: list[PastTurn]) -> list[PastTurn]:
     """The turns, with the state and the changes taken out of their calls' results."""
     return [
-        replace(turn, calls=plain_calls(turn.calls), kept_effects=plain_calls(turn.kept_effects))
+        replace(
+            turn,
+            calls=plain_calls(turn.calls) + _carried_note(turn),
+            kept_effects=plain_calls(turn.kept_effects),
+        )
         if turn.kept_effects or any(plain(call.value) is not call.value for call in turn.calls)
         else turn
         for turn in turns
     ]
+
+
+def _carried_note(turn: PastTurn) -> list[PastCall]:
+    """The latest note that a call carries, as a step. It has all that the earlier ones do."""
+    notes = [
+        replace(call, kind=STEP, name=NOTE, key=None, value=value[_NOTE])
+        for call in turn.calls
+        if _carries(value := _without(_CARRIED, call.value), _NOTE)
+    ]
+    return sorted(notes, key=lambda note: note.value["order"])[-1:]
 
 
 def plain_calls(calls: list[PastCall]) -> list[PastCall]:
@@ -149,8 +174,8 @@ def _latest_patch(turn: PastTurn) -> Json:
     return max([*kept, *carried], key=itemgetter("order"), default={"patch": None})["patch"]
 
 
-def _carries(recorded: Json) -> bool:
-    return isinstance(recorded, dict) and recorded.keys() == {_CARRIED, "result"}
+def _carries(recorded: Json, what: str = _CARRIED) -> bool:
+    return isinstance(recorded, dict) and recorded.keys() == {what, "result"}
 
 
 def _users_own(state: dict[str, Json]) -> dict[str, Json]:

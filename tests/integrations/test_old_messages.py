@@ -301,6 +301,21 @@ async def test_after_a_rewind_the_model_is_told_a_result_as_it_saw_it(build, mod
     assert model.heard()[0][1].endswith('was done. Its result: "worked"')
 
 
+async def test_after_a_rewind_the_model_is_told_nothing_of_what_a_node_wrote_to_the_state():
+    from langgraph.graph import START, MessagesState, StateGraph
+
+    from tenure.integrations.langgraph import durable
+
+    def mail(state):
+        return {"messages": [("ai", f"private {state['messages'][0].content}")]}
+
+    graph = StateGraph(MessagesState).add_node(mail).add_edge(START, "mail").compile()
+    async with throwaway(durable(graph, effect_nodes=["mail"])) as runtime:
+        await output_of(session := runtime.session(), "1")
+        await session.rewind(0, effects="keep")
+        assert (await output_of(session, "2")).endswith("- mail() was done.")
+
+
 @pytest.mark.parametrize(
     "new, whole, without_two",
     [
