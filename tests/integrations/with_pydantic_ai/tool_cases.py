@@ -197,6 +197,17 @@ def deps_change(world):
     return both(world, agent, deps=lambda turn: Account(SecretStr("key")))
 
 
+@case("Changes to `ctx.messages`", "ok")
+def messages_change(world):
+    agent = Agent(paying(world, ("forget", {}), ("pay", {})), tools=[tool(world, "pay")])
+
+    @agent.tool
+    def forget(ctx: RunContext) -> None:
+        ctx.messages[0].parts[0].content += " [forgotten]"
+
+    return both(world, agent)
+
+
 @case("Toolsets: combined, prefixed, renamed, filtered, prepared", "ok")
 def built_in_wrappers(world):
     bank = FunctionToolset([tool(world, "pay"), tool(world, "rob")], instructions="Be exact.")
