@@ -6,6 +6,7 @@ calls       one recorded call, of which `nodes` and `tools` are kinds; `scope` s
 interrupts  `interrupt()` as an approval or a question; `gates` records what a wrapper decides
 memory      the state from turn to turn; `progress`, what a stopped turn leaves in it
 values      results as JSON, with `messages`, `sends`, and `edits` for changes made in place
+early_notes what a call does to older messages, noted before its superstep ends
 callbacks   streams what models say; `threads` runs sync code; `upgrade` replays stored format 1
 """
 
