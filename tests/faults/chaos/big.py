@@ -22,6 +22,7 @@ class Big(ChaosHarness):
         super().__init__(folder, seed, settings={"workers": workers})
         self.job |= {"callers": 24, "kills_a_second": 25, "session_share": 0.8, "at_once": 2}
         self.job["weights"] = dict.fromkeys(ENDS_WORKERS, 0.05) if workers else {}
+        self.drain_timeout = 900.0  # Thousands of turns have queued up by the last fault.
         self.wanted = Counter({"kill actor": actor_kills, "kill process": process_kills})
         self.name, self._behind, self._shown_at = f"With {workers} workers", False, 0
 
