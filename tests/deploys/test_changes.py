@@ -257,6 +257,37 @@ async def test_a_step_of_a_wrong_path_leaves_no_result_for_the_right_one():
         assert await output(session, "1") == "refund"
 
 
+LEAVES_A_TASK = """
+import asyncio, functools, pathlib
+
+async def aside(turn):
+    if pathlib.Path("slow").exists():
+        await asyncio.Event().wait()
+    await turn.approve("aside")
+
+async def agent(turn):
+    task = asyncio.create_task({})
+    await turn.approve("ok?")
+    return "done"
+"""
+
+
+@pytest.mark.parametrize(
+    "work", ["aside(turn)", "turn.step('s', functools.partial(aside, turn), key=1)"]
+)
+async def test_a_task_that_is_left_running_may_be_slower_on_the_replay(work):
+    first = LEAVES_A_TASK.format(work)
+    async with running(first) as session:
+        await session.send("go", input_id="1")
+        await logged(session, "turn.suspended")
+        asked = {each.name: each.id for each in (await session.snapshot()).pending}
+    assert asked.keys() == {"aside", "ok?"}
+    Path("slow").touch()
+    async with running(first + "# A comment.") as session:
+        await session.approve(asked["ok?"])
+        assert await output(session, "1") == "done"
+
+
 async def test_a_failure_on_new_ground_is_an_ordinary_one():
     asked = await shop.left_waiting()
     async with running(edited('return "refunded"', "oops")) as session:

@@ -180,12 +180,25 @@ class Replay:
     def check_end(self, call: BaseCall | None, error: BaseException | None) -> None:
         """On trial: the agent or a call's function has ended, and must not be short of its record.
 
-        To return without a step or a wait is harmless. To raise before one is not.
+        To return without a step or a wait is harmless, as it is to return before a task that was
+        left running has caught up. To raise before one is not.
         """
-        unasked = self.unasked(call.target if call else None)
-        unasked = [each for each in unasked if error or each.id in self.binding]
+        ended = call.target if call else None
+        unasked = self.unasked(ended)
+        if not error:
+            binding = (each for each in unasked if each.id in self.binding)
+            unasked = [each for each in binding if not self._is_left_running(each, ended)]
         if unasked and not self._attempt.cancelling:
             self._attempt.fail(divergence.ended_early(call, error, unasked, self._record))
+
+    def _is_left_running(self, call: Call, ended: str | None) -> bool:
+        """Whether a call is to come from a task that the function of `ended` has not waited for."""
+        way = [*call.spec.inside, call.id]
+        task = self._record.task_of(way[way.index(ended) + 1 if ended else 0]) or ""
+        frame = self._delivery.frames.get(ended)
+        if not (frame and frame.ids and (branch := frame.ids.paths.get(task.rstrip("!")))):
+            return False
+        return bool(branch.task and branch.task is not frame.task and not branch.task.done())
 
     def passes(self, sleep: BaseCall) -> bool:
         """Whether a new sleep's task had come further than this in an earlier attempt.
