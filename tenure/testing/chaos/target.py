@@ -31,7 +31,7 @@ from tenure.host.apps import open_app
 from tenure.host.host import Host
 from tenure.host.settings import Settings
 from tenure.kernel.errors import TenureError
-from tenure.kernel.events import Payload
+from tenure.kernel.events import Payload, RecoveryCompleted, TurnSuspended
 from tenure.kernel.states import State
 from tenure.kernel.views import Summary
 from tenure.ports.store import Append, SessionQuery, Store, StoreDown
@@ -48,6 +48,7 @@ _SECONDS_A_GENERATION = 15
 """Sessions are left for new ones this often, so that they leave memory and stay small."""
 _SCHEDULES, _MISSED = ("first", "second"), ("latest", "skip")
 _CRASHES = ("actor.crashed", "attempt.crashed", "call_failed", "callback_failed", "system.failed")
+_TURN_OR_RECOVERY = ("turn.", "session.recovery.")
 _KILLED_WORKER = "Its process died of SIGKILL."
 
 
@@ -154,6 +155,7 @@ class _Target:
                 for name in _SCHEDULES:
                     with suppress(TenureError):
                         await self._runtime.unschedule(name)
+                await self._interrupt_turns_at_the_crash_limit()
                 await self._skip_long_sleeps()
 
     async def _kill_actors(self) -> None:
@@ -194,6 +196,17 @@ class _Target:
                 if not await self._unfinished():
                     return
             await asyncio.sleep(0.2)
+
+    async def _interrupt_turns_at_the_crash_limit(self) -> None:
+        """Such a turn waits for the answer to its question, which a program may never get."""
+        with suppress(TenureError):
+            for question in await self._runtime.pending():
+                if isinstance(question.preview, dict) and question.preview.get("says") == "nothing":
+                    session = self._runtime.session(question.session_id)
+                    types = [event.type async for event in session.events()]
+                    of_turns = [each for each in types if each.startswith(_TURN_OR_RECOVERY)]
+                    if of_turns[-2:] == [TurnSuspended.TYPE, RecoveryCompleted.TYPE]:
+                        await session.interrupt()
 
     async def _skip_long_sleeps(self) -> None:
         """Jumps the clock, but only when no work is left, lest an approval expire unanswered."""
