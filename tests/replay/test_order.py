@@ -573,3 +573,32 @@ async def test_a_late_write_stays_behind_the_calls_that_were_made_before_it(repl
         await approve(session, "go on")
         assert await output(session, "m") is True
     assert len(seen) > 1 and not any(seen)
+
+
+async def test_answers_keep_the_logs_order_behind_a_step_that_a_deploy_has_removed(replaying):
+    async def old(turn):
+        await turn.step("removed", int)
+        await asyncio.Event().wait()
+
+    async def new(turn):
+        order = []
+
+        async def one(name):
+            await turn.approve(name, preview=name)
+            order.append(name)
+
+        await asyncio.gather(one("asked first"), one("answered first"))
+        return order
+
+    agent = Deploys(old)
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed")
+        await agent.deploy(runtime, new)
+        questions = [await asked(session, name) for name in ("answered first", "asked first")]
+        await session.pause()
+        await runtime.restart()
+        for question in questions:
+            await session.approve(question.id)
+        await session.resume()
+        assert await output(session, "m") == ["answered first", "asked first"]

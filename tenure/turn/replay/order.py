@@ -33,8 +33,9 @@ class Order:
         self.offered: dict[str, HandOver] = {}
         self._heap: list[tuple[Place, str]] = []
         self._placeless: OrderedDict[str, None] = OrderedDict()
-        self._new: OrderedDict[str, None] = OrderedDict()
+        self._new: dict[str, Place] = {}
         """Offered results that were committed during this attempt, or made ahead."""
+        self._new_heap: list[tuple[Place, str]] = []
         self._ahead: set[str] = set()
         self._repeats: dict[str, Place] = {}
         """Results that a step's next try gets again. They keep their order, and hold up none."""
@@ -62,17 +63,15 @@ class Order:
         elif id not in self.places:
             self._placeless[id] = None
         elif self.places[id][0] > self._attempt or id in self._ahead:
-            self._new[id] = None
+            self._new[id] = self.places[id]
+            heappush(self._new_heap, (self.places[id], id))
 
     def drop(self, id: str) -> None:
         for ids in (self.places, self.offered, self._placeless, self._new, self._repeats):
             ids.pop(id, None)
 
     def head(self) -> str | None:
-        heap = self._heap
-        while heap and self.places.get(heap[0][1]) != heap[0][0]:
-            heappop(heap)
-        return heap[0][1] if heap else None
+        return _first(self._heap, self.places)
 
     def replaying(self) -> bool:
         """Whether results from before this attempt are still to be handed over."""
@@ -84,7 +83,8 @@ class Order:
         self.reached, self.last = (seq,), id
 
     def first_new(self) -> str | None:
-        return next(iter(self._new), None)
+        """The first in the log, whatever the order in which the agent has asked for them."""
+        return _first(self._new_heap, self._new)
 
     def advance(self) -> bool:
         """Hands over the next result, if the agent is waiting for it."""
@@ -130,3 +130,10 @@ class Order:
         self.offered[id]()
         self.last = id
         self.drop(id)
+
+
+def _first(heap: list[tuple[Place, str]], places: dict[str, Place]) -> str | None:
+    """The id with the earliest of these places. The heap may still hold others, which it drops."""
+    while heap and places.get(heap[0][1]) != heap[0][0]:
+        heappop(heap)
+    return heap[0][1] if heap else None
