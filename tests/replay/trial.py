@@ -174,7 +174,9 @@ class Trial:
         verdicts = {}
         for name, tree in self.trees.items():
             faults = []
-            if name in busy:
+            if name in busy and self._is_held_by_a_race(tree, logs[name]):
+                self.counts["held by a race"] += 1
+            elif name in busy:
                 faults += [Violation("every program ends", name, f"It hung for {PATIENCE} s.")]
             elif any(note["saw"] == "began" for note in notes[name]):
                 faults += self._judge_the_end(name, endings, notes[name])
@@ -186,6 +188,14 @@ class Trial:
             verdicts[name] = Verdict(tree, faults, notes[name], log, self.limits)
             self.counts.update(note["saw"] for note in notes[name] if note["saw"] not in _FAULTS)
         return verdicts
+
+    def _is_held_by_a_race(self, tree, log):
+        """A failure that overtakes another task's I/O after a deploy looks like changed code."""
+        of_turns = [each for each in log if each[1].type.startswith("turn.")]
+        if not (of_turns and tree.has("fatal") and tree.has("loose")):
+            return False
+        last = codec.read(*of_turns[-1], self.blobs)
+        return last.type == events.TurnHeld.TYPE and "The agent raised" in last.payload["reason"]
 
     def _judge_the_end(self, name, endings, notes):
         """What only the trial knows: who was interrupted, and what state the turn saved."""
