@@ -8,6 +8,7 @@ interrupt is milder. It reaches the agent in order, like a result, and leaves cl
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
 
 GATE = "gate"
 """What a call watches while the session is paused, closing or being cancelled."""
+
+_opening_state = threading.Lock()
 
 
 class Attempt(BaseAttempt):
@@ -399,7 +402,9 @@ class Attempt(BaseAttempt):
         if self.state is None:
             from tenure.turn.state import TurnState  # An agent that keeps none starts sooner.
 
-            self.state = TurnState(self.spec.data, partial(_writer, self.channel))
+            with _opening_state:  # A sync step's thread may be here at the same time.
+                if self.state is None:
+                    self.state = TurnState(self.spec.data, partial(_writer, self.channel))
         return self.state
 
     def write_client_state(self) -> None:

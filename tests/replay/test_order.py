@@ -602,3 +602,39 @@ async def test_answers_keep_the_logs_order_behind_a_step_that_a_deploy_has_remov
             await session.approve(question.id)
         await session.resume()
         assert await output(session, "m") == ["answered first", "asked first"]
+
+
+async def test_a_new_answer_waits_for_older_ones_inside_a_step_behind_a_removed_one(replaying):
+    may_go_on = asyncio.Event()
+
+    async def new(turn):
+        order = []
+
+        async def ask(*names):
+            for name in names:
+                await turn.approve(name, preview=name)
+                order.append(name)
+
+        async def both():
+            await may_go_on.wait()
+            await asyncio.gather(ask("first", "second"), ask("third"))
+            return order
+
+        return await turn.step("both", both)
+
+    async def old(turn):
+        await turn.step("removed", int)
+        return await new(turn)
+
+    agent = Deploys(old)
+    may_go_on.set()
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session, "first")
+        second, third = await asked(session, "second"), await asked(session, "third")
+        may_go_on.clear()
+        await agent.deploy(runtime, new)
+        await session.approve(second.id)
+        await session.approve(third.id)
+        may_go_on.set()
+        assert await output(session, "m") == ["first", "second", "third"]

@@ -1,12 +1,14 @@
 """`turn.state` inside real turns: what a call writes is recorded with it."""
 
 import asyncio
+import time
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
 
 import pytest
 
+from tenure.turn.state import TurnState
 from tests.replay.people import approved
 from tests.support.sessions import outcome_of, output_of
 
@@ -126,3 +128,22 @@ async def test_what_a_call_reads_from_the_state_can_be_its_result(replaying, ann
 
     async with replaying(agent) as runtime:
         assert await output_of(runtime.session()) == "{'n': 1, 'both': (1.5, [{'id': 1}])}"
+
+
+async def test_two_threads_that_are_first_to_use_the_state_get_the_same_one(replaying, monkeypatch):
+    make = TurnState.__init__
+
+    def make_slowly(*arguments):
+        time.sleep(0.05)
+        make(*arguments)
+
+    async def agent(turn):
+        def write(key):
+            turn.state[key] = True
+
+        await asyncio.gather(turn.step("write", write, "a"), turn.step("write", write, "b"))
+        return sorted(turn.state)
+
+    monkeypatch.setattr(TurnState, "__init__", make_slowly)
+    async with replaying(agent) as runtime:
+        assert await output_of(runtime.session()) == ["a", "b"]

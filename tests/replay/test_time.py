@@ -547,3 +547,19 @@ async def test_a_timeout_waits_for_the_wake_up_that_an_ended_task_has_left(opene
 
     async with opened(agent) as runtime:
         assert await output(await started(runtime), "m") is True
+
+
+async def test_the_timeouts_of_a_reconcile_are_not_among_the_turns_timers(replaying):
+    async def has_taken_place(action_id):
+        async with asyncio.timeout(30):
+            await asyncio.sleep(0.05)
+        return tenure.Done("paid")
+
+    async def agent(turn):
+        never = asyncio.Event().wait
+        return await turn.effect("pay", never, timeout=0.01, reconcile=has_taken_place)
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        assert await output(session, "m") == "paid"
+        assert [each["kind"] for each in await payloads(session, "item.started")] == ["effect"]

@@ -416,6 +416,7 @@ async def _reconcile(
 
     if wanted.reconcile is None:
         return finding("unknown", {"reason": "is no longer in the code."})
+    token = current.set(None)  # A replay does not come this way, so no timeout here is recorded.
     try:
         async with asyncio.timeout(RECONCILE_TIMEOUT):
             arguments = (record.spec.action_id,)
@@ -424,6 +425,8 @@ async def _reconcile(
             return finding("done", returns.outcome(found.result, "Its result"))
     except (Exception, SystemExit, BaseExceptionGroup) as error:
         return finding("unknown", {"reason": f"failed with {exceptions.describe(error)}"})
+    finally:
+        current.reset(token)
     if found is NotDone or isinstance(found, NotDone):
         return finding("not_done", {})
     return finding("unknown", {"reason": "could not tell."})

@@ -396,13 +396,19 @@ class Replay:
     def _has_gone_past(self, head: str) -> bool:
         """Whether its task, or one under it, already waits for a later result on record."""
         record, first = self._record, self._record.target(head)
+        if first is None:
+            return False
+        depth, task = len(first.spec.inside), f"{record.task_of(head)}/"
+
+        def is_past(id: str, call: Call) -> bool:
+            way = [*call.spec.inside, id]  # A call inside a step counts for that step's task.
+            is_beside = len(way) > depth and way[:depth] == [*first.spec.inside]
+            return is_beside and f"{record.task_of(way[depth])}/".startswith(task)
+
         return any(
-            call.parent == first.parent
-            and call.changed < self._attempt.spec.attempt
-            and not call.spec.ahead
-            and f"{record.task_of(id)}/".startswith(f"{record.task_of(head)}/")
+            call.changed < self._attempt.spec.attempt and not call.spec.ahead and is_past(id, call)
             for id in self._delivery.order.offered
-            if first and id not in self.unclaimed and (call := record.target(id))
+            if id not in self.unclaimed and (call := record.target(id))
         )
 
     def _leave_the_record(self) -> Next:
