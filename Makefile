@@ -45,7 +45,7 @@ chaos-cluster: $(VENV)/everything  ## Three hosts through 500 faults in PostgreS
 chaos-ray: $(VENV)/everything  ## 100 faults on a three-node Ray cluster
 	$(BIN)/python -m tests.on_ray.chaos
 
-soak: $(VENV)/everything  ## Ten minutes of load and kills, watching for leaks
+soak: $(VENV)/everything  ## Half an hour of load and kills, watching for leaks
 	$(BIN)/python -m tests.faults.chaos.soak
 
 fuzz: .venv-fuzz/installed  ## Ten minutes of CPU on each parser; ONLY=imports picks some

@@ -1,10 +1,11 @@
-"""Ten minutes of load, actor kills and store failures on two hosts, which must not grow.
+"""Half an hour of load, actor kills and store failures on two hosts, which must not grow.
 
 Each has a store of its own, and one has two workers. That one is reloaded while it warms up. From
 then on its second worker keeps being killed, and its first is spared, and must not grow either.
 """
 
 import re
+import shutil
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -99,8 +100,9 @@ class Soak(ChaosHarness):
         return failed
 
 
-def main(seconds=600):
-    with tempfile.TemporaryDirectory(prefix="tenure-soak-") as folder, ThreadPoolExecutor() as pool:
+def main(seconds=1800):
+    folder = tempfile.mkdtemp(prefix="tenure-soak-")
+    with ThreadPoolExecutor() as pool:
         soaks = [Soak(Path(folder, str(workers)), float(seconds), workers) for workers in (0, 2)]
         reports = list(pool.map(lambda soak: soak.run(soak.sample), soaks))
     failed = False
@@ -108,6 +110,10 @@ def main(seconds=600):
         print(f"\nWith {soak.settings['workers']} workers, {report.seconds:.0f} s.")
         show(report)
         failed |= soak.show_growth() or bool(report.violations)
+    if failed:
+        print(f"The homes and the notes are in {folder}.")
+    else:
+        shutil.rmtree(folder)
     return failed
 
 
