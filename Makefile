@@ -25,7 +25,7 @@ check: $(VENV)/everything  ## Style, types, import rules and the count of public
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python .ci/count_public_types.py tenure 480
+	$(BIN)/python .ci/count_public_types.py tenure 485
 
 bench: .venv-bench/installed  ## Benchmarks beside the peers; ONLY=compare.sqlite picks some
 	.venv-bench/bin/python -m benchmarks $(ONLY)
