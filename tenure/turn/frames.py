@@ -29,6 +29,8 @@ UNKNOWN = "?"
 """Begins the path of a task that no task of the turn started."""
 
 current: ContextVar[Frame | None] = ContextVar("tenure_frame", default=None)
+reconciling: ContextVar[bool] = ContextVar("tenure_reconciling", default=False)
+"""The code is in a reconcile function. A replay does not run that, so no timeout is recorded."""
 
 
 class Frame(Struct, eq=False):

@@ -25,7 +25,7 @@ from weakref import WeakSet
 from tenure.turn import pools, subprocesses
 from tenure.turn.attempt import Attempt
 from tenure.turn.base import BaseAttempt
-from tenure.turn.frames import Frame, current
+from tenure.turn.frames import Frame, current, reconciling
 from tenure.turn.internals import Future, Task, parts_of
 
 _PASSES_MAX = 1000
@@ -360,7 +360,7 @@ def _set(members: Iterable[Any] = ()) -> set[Any]:
 
 
 def _sets_timers(frame: Frame) -> bool:
-    return not frame.attempt.stopping and asyncio.current_task() is not None
+    return not (frame.attempt.stopping or reconciling.get()) and asyncio.current_task() is not None
 
 
 def _caller(depth: int) -> str:

@@ -18,7 +18,7 @@ from tenure.turn import subprocesses
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import tries
 from tenure.turn.calls.open_call import OpenCall
-from tenure.turn.frames import Frame, current
+from tenure.turn.frames import Frame, current, reconciling
 from tenure.turn.jobs import Release, is_async
 from tenure.turn.port import CheckRun, RunEnded
 from tenure.turn.replay import divergence
@@ -416,7 +416,7 @@ async def _reconcile(
 
     if wanted.reconcile is None:
         return finding("unknown", {"reason": "is no longer in the code."})
-    token = current.set(None)  # A replay does not come this way, so no timeout here is recorded.
+    token = reconciling.set(True)
     try:
         async with asyncio.timeout(RECONCILE_TIMEOUT):
             arguments = (record.spec.action_id,)
@@ -426,7 +426,7 @@ async def _reconcile(
     except (Exception, SystemExit, BaseExceptionGroup) as error:
         return finding("unknown", {"reason": f"failed with {exceptions.describe(error)}"})
     finally:
-        current.reset(token)
+        reconciling.reset(token)
     if found is NotDone or isinstance(found, NotDone):
         return finding("not_done", {})
     return finding("unknown", {"reason": "could not tell."})
