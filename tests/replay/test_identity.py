@@ -541,3 +541,34 @@ async def test_a_fence_ends_an_effect_that_waits_for_the_commit_of_a_step_inside
         await turn.effect("outer", lambda: turn.step("inner", str))
 
     assert len(await crash_at_every_call(agent, "go", timeout=20)) > 4
+
+
+async def test_a_retry_that_is_given_up_before_it_starts_leaves_the_action_id_to_the_next():
+    ids, taken, free = [], asyncio.Event(), asyncio.Event()
+
+    async def pay():
+        ids.append(tenure.action_id())
+        if len(ids) == 1:
+            raise ConnectionError
+
+    async def hold():
+        taken.set()
+        await free.wait()
+
+    async def agent(turn):
+        def try_to_pay():
+            return turn.effect("pay", pay, idempotent=True, limit="bank")
+
+        with pytest.raises(ConnectionError):
+            await try_to_pay()
+        holder = asyncio.create_task(turn.step("hold", hold, limit="bank"))
+        await taken.wait()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(try_to_pay(), 0.05)
+        free.set()
+        await holder
+        await try_to_pay()
+
+    async with tenure.open(agent, limits={"bank": {"concurrency": 1}}) as runtime:
+        await output_of(runtime.session())
+    assert len(ids) == 2 and ids[0] == ids[1]

@@ -130,12 +130,17 @@ class Lookalikes:
         self._failed: dict[str, dict[str, None]] = {}
         self._given: dict[str, Fingerprint] = {}
         self._repeated_by: dict[str, str] = {}
+        self._repeating: dict[str, str] = {}
+        """The other way round, for the effects that this attempt has made."""
         for call in record.calls.values():
             if call.kind == EFFECT:
                 self.note(call)
 
     def abandon(self, family: str, id: str, given: Fingerprint) -> None:
         self._abandoned.setdefault(family, {})[id] = given
+        # An effect that never began has repeated nothing, so the next like it takes its place.
+        if (earlier := self._repeating.pop(id, None)) and id not in self._record.calls:
+            self._repeated_by.pop(earlier, None)
 
     def to_join(self, family: str, given: Fingerprint) -> str | None:
         """The abandoned call that is the same as this one."""
@@ -168,14 +173,15 @@ class Lookalikes:
             # One that was made inside a finished step was not seen by this replay.
             known = self._given.get(earlier.id)
             is_same = not is_opaque(given) if known is None else same(known, given)
-            takes_over = is_same and not repeated and earlier.id not in self._repeated_by
+            is_free = self._repeated_by.get(earlier.id, spec.call) == spec.call
+            takes_over = is_same and not repeated and is_free
             did_nothing = earlier.outcome.not_done
             if takes_over and (spec.idempotent or not did_nothing):
                 repeated = earlier.id
             if not did_nothing and not (is_same and spec.idempotent):
                 doubt = _FAILED_BEFORE
         if repeated:
-            self._repeated_by[repeated] = spec.call
+            self._repeated_by[repeated], self._repeating[spec.call] = spec.call, repeated
         return _Repeat(repeated, doubt)
 
     def _failures_like(self, likeness: str) -> Iterator[Call]:
