@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import chain, repeat
 from struct import Struct
 from typing import Any, TypeAlias
 
@@ -57,29 +56,15 @@ def _column(type_name: str, elements: Callable[[Sequence[Any]], list[bytes]]) ->
 
 def _fixed(code: str) -> Callable[[Sequence[Any]], list[bytes]]:
     pack, size = Struct(f">i{code}").pack, Struct(f">{code}").size
-
-    def elements(values: Sequence[Any]) -> list[bytes]:
-        if None in values:
-            return [_NULL if value is None else pack(size, value) for value in values]
-        return [*map(pack, repeat(size), values)]
-
-    return elements
+    return lambda values: [_NULL if value is None else pack(size, value) for value in values]
 
 
-def _bytes(values: Sequence[Any]) -> list[bytes]:
-    if None in values:
-        return [_NULL if value is None else _LENGTH(len(value)) + value for value in values]
-    return [*chain.from_iterable(zip(map(_LENGTH, map(len, values)), values, strict=True))]
+def _bytes(values: Sequence[bytes | None]) -> list[bytes]:
+    return [_NULL if value is None else _LENGTH(len(value)) + value for value in values]
 
 
 def _encoded(values: Sequence[str | None]) -> list[bytes]:
-    """Most columns of text repeat a few values, so each is encoded once."""
-    distinct = [*set(values)]
-    encoded = [
-        _NULL if value is None else _LENGTH(len(data := value.encode())) + data
-        for value in distinct
-    ]
-    return [*map(dict(zip(distinct, encoded, strict=True)).__getitem__, values)]
+    return _bytes([None if value is None else value.encode() for value in values])
 
 
 BIGINT = _column("int8", _fixed("q"))
