@@ -62,15 +62,8 @@ async def pays(turn, world):
 
 
 @agent
-async def freezes_before_its_effect(turn, world):
-    def freeze_once():
-        if world.count("tries") == 1:
-            world.write(os.getpid(), "frozen")
-            os.kill(os.getpid(), signal.SIGSTOP)
-
-    # It runs once the effect has asked to begin, and before the answer can have been acted on.
-    loop = asyncio.get_running_loop()
-    loop.call_soon(loop.call_soon, loop.call_soon, freeze_once)
+async def pays_at_once(turn, world):
+    world.write(os.getpid(), "workers")
     return await turn.effect("pay", world.write, "paid")
 
 

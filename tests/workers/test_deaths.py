@@ -3,14 +3,18 @@
 import os
 import shutil
 import signal
+import threading
 from contextlib import asynccontextmanager
 
 import psutil
 
 import tenure
+from tenure.kernel.commands import Begin
+from tenure.workers.attempts import RemoteAttempts
 from tenure.workers.process import WorkerProcess
 from tests.protocol.hosts import sidecar
-from tests.support.sessions import logged, output, output_of, payloads, question
+from tests.support.sessions import output, output_of, payloads, question
+from tests.support.waiting import eventually
 from tests.workers.support import APP, gone, is_gone, pooled, serving, start, workers_of, written
 
 
@@ -51,15 +55,24 @@ async def test_an_effect_may_still_land_if_a_process_of_its_worker_will_not_end(
         assert len(world.lines("known")) == 1
 
 
-async def test_an_effect_that_had_not_passed_its_check_is_not_in_doubt(world):
+async def test_an_effect_that_had_not_passed_its_check_is_not_in_doubt(world, monkeypatch):
+    reply, withheld = RemoteAttempts._reply, threading.Event()
+
+    def withhold_the_first_intent(attempts, id, kind, *outcome):
+        if kind is Begin and not withheld.is_set():
+            return withheld.set()
+        return reply(attempts, id, kind, *outcome)
+
+    monkeypatch.setattr(RemoteAttempts, "_reply", withhold_the_first_intent)
     async with pooled() as runtime:
-        session = start(runtime, world, "freezes_before_its_effect")
+        session = start(runtime, world, "pays_at_once")
         await session.send("go", input_id="in")
-        frozen = await written(world, "frozen")
-        await logged(session, "item.started")
+        await eventually(withheld.is_set)
+        assert await payloads(session, "item.started") and not world.lines()
+        first = await written(world, "workers")
         await runtime.kill("/workers/1")
         assert await output(session, "in") == "paid"
-        assert world.lines() == ["paid"] and is_gone(frozen)
+        assert world.lines() == ["paid"] and is_gone(first)
         (orphaned,) = await payloads(session, "session.orphan.detected")
         assert orphaned["deaths"] == 0, "An operator's kill is not the turn's doing."
 
