@@ -67,6 +67,12 @@ class Activity:
         """Whether a call is at work, or will be with no one's help."""
         return bool(self.busy or self.queued)
 
+    @property
+    def keeps_a_function_waiting(self) -> bool:
+        """Whether a step or an effect waits for the gate or a budget before its function runs."""
+        watching = (call for calls in (self.watchers or {}).values() for call in calls)
+        return any(call.frame and call.waits for call in watching)
+
     def count_wait(self, call: BaseCall | None, change: int) -> None:
         """A step or an effect counts as waiting while a call inside it does."""
         while call:

@@ -324,7 +324,8 @@ class Attempt(BaseAttempt):
     def _stops_to_move(self, call: BaseCall) -> bool:
         """A call that has begun is seen through, and a replay first gets one new result."""
         has_got_on = not self.spec.resumed or self._seen_seq > self.spec.attempt
-        return self._moving and has_got_on and not call.parent.call
+        has_begun = call.parent.call or call.target in self.record.children
+        return self._moving and has_got_on and not has_begun
 
     async def ask(self, command: c.AttemptCommand) -> Any:
         """Sends a command, and returns the session's reply. It halts an attempt that is fenced."""

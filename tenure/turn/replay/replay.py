@@ -88,6 +88,7 @@ class Replay:
         self._abandoned: _Calls = {}
         self._off_path: _Calls = {}
         self._refused: BaseCall | None = None
+        self._was_kept_waiting = False
         self.code_changed = False
         """The code is known to differ from the record, so a new result need not wait for it."""
         self.progress_at = attempt.env.now()
@@ -334,6 +335,8 @@ class Replay:
             return Next.WAIT
         if head and self._pass_known_gap(head):
             return Next.GO_ON
+        if self._is_kept_waiting():
+            return Next.IDLE
         may_wait = self.may_yet_ask()
         if self._bring_forward(str(head), may_wait):
             return Next.GO_ON
@@ -348,6 +351,17 @@ class Replay:
         if self._activity.will_have_results and CANCEL not in order.offered:
             return Next.WAIT
         return self._leave_the_record()
+
+    def _is_kept_waiting(self) -> bool:
+        """A function that may not run yet cannot ask for its calls, and that time does not count.
+
+        After a cancel it never will, so the replay must go on without it.
+        """
+        is_kept = self._activity.keeps_a_function_waiting and not self._attempt.cancelling
+        if self._was_kept_waiting:
+            self.progress_at = self._attempt.env.now()
+        self._was_kept_waiting = is_kept
+        return is_kept
 
     def _result_is_awaited(self) -> bool:
         """The changes of a call that was given up on are offered too, but no one waits for them."""
