@@ -1,6 +1,5 @@
 """What becomes of a waiting turn when its code changes."""
 
-import asyncio
 from pathlib import Path
 
 import pytest
@@ -159,19 +158,19 @@ async def test_a_new_or_longer_sleep_that_the_turn_is_past_takes_no_time(before)
         assert await output(session, "1") == "refunded"
 
 
-async def test_an_edited_sleep_ends_when_the_old_one_does_and_the_next_is_slept():
+async def test_an_edited_sleep_ends_when_the_old_one_does_and_the_next_is_slept(let_pass):
     source = "async def agent(turn):\n    for _ in 1, 2:\n        await turn.sleep({})"
 
     async def lengths():
         return [each["seconds"] for each in await payloads(session, "item.started")]
 
-    async with running(source.format(1), max_waiting=0) as session:
+    async with running(source.format(3600), max_waiting=0) as session:
         await session.send("go", input_id="1")
-        await logged(session, "item.started")
-    await asyncio.sleep(1)
+        await logged(session, "turn.suspended")
+    let_pass(3600)
     async with running(source.format(86400)) as session:
         await logged(session, "item.started", 3)
-        assert await lengths() == [1, 0, 86400]
+        assert await lengths() == [3600, 0, 86400]
 
 
 async def test_an_operator_can_fail_a_held_turn_and_retry_it():
@@ -195,7 +194,7 @@ BOOKING = (
     V1
     + """
 async def wait(turn):
-    await turn.sleep(0.3)
+    await turn.sleep(3600)
 
 async def agent(turn):
     await turn.effect("reserve", did, "reserve")
@@ -218,11 +217,12 @@ async def agent(turn):
     ],
     ids=["in a clean-up block", "in a plain finally", "with the fault inside a step"],
 )
-async def test_a_fault_of_the_new_code_undoes_nothing(edits):
+async def test_a_fault_of_the_new_code_undoes_nothing(edits, let_pass):
     first = "import functools" + edited(*edits, source=BOOKING)
     async with running(first) as session:
         await session.send("go", input_id="1")
         await logged(session, "turn.suspended")
+    let_pass(3600)
     faulty = edited("    await turn.sleep", "    oops\n    await turn.sleep", source=first)
     async with running(faulty) as session:
         assert "never" in (await held(session)).held
@@ -338,11 +338,12 @@ async def test_patched_is_false_only_for_a_turn_that_has_passed_it():
         ]
 
 
-async def test_patched_is_false_while_only_an_open_call_is_unasked():
-    first = "async def agent(turn):\n    took = None\n    await turn.sleep(0.2)\n    return took"
+async def test_patched_is_false_while_only_an_open_call_is_unasked(let_pass):
+    first = "async def agent(turn):\n    took = None\n    await turn.sleep(3600)\n    return took"
     async with running(first) as session:
         await session.send("go", input_id="1")
         await logged(session, "turn.suspended")
+    let_pass(3600)
     async with running(edited("None", 'await turn.patched("x")', source=first)) as session:
         assert await output(session, "1") is False
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ from tenure import testing
 from tests.cli import commands
 from tests.deploys import shop
 from tests.deploys.shop import BEFORE_THE_QUESTION, V1, edited, held, ledger, running
-from tests.support.sessions import logged, outcome_of, output_of, question
+from tests.support.sessions import outcome_of, output_of
+from tests.support.waiting import eventually
 
 RENAMED = edited('effect("mail"', 'effect("notify"')
 
@@ -57,6 +59,10 @@ async def test_check_works_beside_a_live_host_on_turns_at_any_point(postgres_url
             await asyncio.wait_for(turn.approve("ok?"), 1000)
         return turn.text
 
+    async def all_are_there(tenant):
+        """The step and the effect are running, and both questions are open."""
+        return len(ran) == len(await tenant.pending()) == 2
+
     for settings in {}, {"store": postgres_url}:
         ran.clear()
         release.clear()
@@ -65,9 +71,7 @@ async def test_check_works_beside_a_live_host_on_turns_at_any_point(postgres_url
             for text in "step", "effect", "child", "ask":
                 await output_of(tenant.session(text), "earlier")
                 await tenant.session(text).send(text)
-            await question(tenant.session("ask"))
-            await logged(tenant.session("child"), "turn.suspended")
-            await logged(tenant.session("effect"), "item.started", 3)
+            await eventually(partial(all_are_there, tenant))
             await tenant.session("ask").pause()
             turns = await testing.check({"a": agent}, strict=True, **settings)
             assert [each.tenant for each in turns] == ["acme"] * 5
