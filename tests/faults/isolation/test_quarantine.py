@@ -16,6 +16,20 @@ from tests.support.sessions import logged, output
 from tests.support.waiting import DEADLINE, eventually
 
 
+@pytest.fixture
+def endless_rounds(monkeypatch):
+    """Only `time_is_up` ends a wait. The tests on virtual time have the real timers."""
+    monkeypatch.setattr(turn_limiter, "ROUND_SECONDS", 3600)
+    monkeypatch.setattr(turn_limiter, "_GATHER_SECONDS", 3600)
+
+
+async def time_is_up(runtime, waiting):
+    """Has the next round begin, once so many turns are waiting for it."""
+    system = runtime._current.host.system
+    await eventually(lambda: len(system.limiter.quarantine._waiting) == waiting)
+    system.ports.scheduler.soon(system.limiter.quarantine._next_round)
+
+
 async def innocents_after_two_crashes(runtime, running, count):
     sessions = [runtime.session(str(number)) for number in range(count)]
     for session in sessions:
@@ -23,6 +37,7 @@ async def innocents_after_two_crashes(runtime, running, count):
     for _ in range(2):
         await eventually(lambda: len(running) == count)
         await runtime.crash()
+    await time_is_up(runtime, waiting=count)
     return sessions
 
 
@@ -40,9 +55,7 @@ def waiting_agent(world, running):
     return agent
 
 
-async def test_suspects_resume_in_halves_and_the_rest_say_why_they_wait(world, monkeypatch):
-    monkeypatch.setattr(turn_limiter, "ROUND_SECONDS", DEADLINE)
-    monkeypatch.setattr(turn_limiter, "_GATHER_SECONDS", 1.5)
+async def test_suspects_resume_in_halves_and_the_rest_say_why_they_wait(world, endless_rounds):
     running = set()
     async with throwaway(waiting_agent(world, running)) as runtime:
         sessions = await innocents_after_two_crashes(runtime, running, 12)
@@ -59,16 +72,14 @@ async def test_suspects_resume_in_halves_and_the_rest_say_why_they_wait(world, m
             await output(session, "m")
 
 
-async def test_a_long_step_holds_the_others_up_for_one_round_at_most(world, monkeypatch):
-    monkeypatch.setattr(turn_limiter, "ROUND_SECONDS", 0.05)
+async def test_a_long_step_holds_the_others_up_for_one_round_at_most(world, endless_rounds):
     running = set()
     async with throwaway(waiting_agent(world, running)) as runtime:
         sessions = await innocents_after_two_crashes(runtime, running, 2)
+        [first] = await eventually(lambda: running)
+        await time_is_up(runtime, waiting=1)
         await eventually(lambda: len(running) == 2)
-        either = [asyncio.create_task(logged(each, "turn.released")) for each in sessions]
-        [released], [last] = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        last.cancel()
-        assert released.result() == [{"turn": 1, "deaths": 1}]
+        assert await logged(runtime.session(first), "turn.released") == [{"turn": 1, "deaths": 1}]
         world.open_all()
         for session in sessions:
             await output(session, "m")
