@@ -20,7 +20,7 @@ from tests.on_ray.rig import PATIENCE, rig
 from tests.protocol.hosts import TENURE
 from tests.support.fixtures import world as world
 from tests.support.sessions import question
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, freeze
 
 pytestmark = [
     pytest.mark.xdist_group("ray"),
@@ -140,8 +140,8 @@ async def test_a_shard_whose_agent_blocks_its_loop_still_answers(runtime, world)
 async def test_a_frozen_shard_is_marked_and_a_killed_one_is_replaced(runtime, world):
     pid = next(iter((await places(runtime, new_ids(1))).values()))
     inputs = await held(runtime, world, "waiting")
-    os.kill(pid, signal.SIGSTOP)
     try:
+        await freeze(pid)
         tree = await runtime.tree()
     finally:
         os.kill(pid, signal.SIGKILL)

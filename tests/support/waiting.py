@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import time
 
+import psutil
+
 DEADLINE = 60
 
 
@@ -21,6 +23,13 @@ async def eventually(condition, deadline=DEADLINE):
 def until(condition, deadline=DEADLINE):
     """`eventually`, for tests with no event loop."""
     return asyncio.run(eventually(condition, deadline))
+
+
+async def freeze(pid):
+    """Returns once the process has stopped. Its other threads run until one takes the signal."""
+    process = psutil.Process(pid)
+    process.suspend()
+    await eventually(lambda: process.status() == psutil.STATUS_STOPPED)
 
 
 def _source(condition):

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import asynccontextmanager
 
@@ -74,10 +75,26 @@ async def segfaults(turn, world):
     os.kill(os.getpid(), signal.SIGSEGV)
 
 
+def hold_the_loop_until(began, turn):
+    """From the start of the next thread, so that no timeout can call its function off first."""
+    threads = turn._attempt.env.threads
+    usual = threads.submit
+
+    def submit(*job):
+        threads.submit = usual
+        usual(*job)
+        began.wait()
+
+    threads.submit = submit
+
+
 @agent
 async def hangs(turn, world):
+    began = threading.Event()
+
     def forever():
         world.write(os.getpid(), "hung")
+        began.set()
         while True:
             time.sleep(0.01)
 
@@ -91,6 +108,7 @@ async def hangs(turn, world):
     elif turn.text == "effect":
         await turn.effect("hang", forever)
     elif turn.text == "timeout":
+        hold_the_loop_until(began, turn)
         await turn.step("hang", forever, timeout=0.05)
     elif turn.text == "loop":
         await turn.step("hang", on_the_loop)

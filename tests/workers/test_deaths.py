@@ -14,11 +14,11 @@ from tenure.workers.attempts import RemoteAttempts
 from tenure.workers.process import WorkerProcess
 from tests.protocol.hosts import sidecar
 from tests.support.sessions import output, output_of, payloads, question
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, freeze
 from tests.workers.support import APP, gone, is_gone, pooled, serving, start, workers_of, written
 
 
-async def test_only_a_dead_workers_turns_replay_and_each_effect_goes_by_its_class(world):
+async def test_only_a_dead_workers_turns_replay_and_each_effect_goes_by_its_class(world, patient):
     async with pooled(workers=2) as runtime:
         sessions, places = {}, {}
         for name in ("known", "spared", "unknown"):
@@ -77,7 +77,7 @@ async def test_an_effect_that_had_not_passed_its_check_is_not_in_doubt(world, mo
         assert orphaned["deaths"] == 0, "An operator's kill is not the turn's doing."
 
 
-async def test_a_turn_that_keeps_killing_workers_runs_apart_and_fails(world):
+async def test_a_turn_that_keeps_killing_workers_runs_apart_and_fails(world, patient):
     async with pooled(workers=2) as runtime:
         guilty, innocent = start(runtime, world, "segfaults"), start(runtime, world, "pays")
         await guilty.send("go", input_id="in")
@@ -113,7 +113,7 @@ async def killed_with_all_else_frozen(world, home, **settings):
         left = [psutil.Process(worker).parent(), psutil.Process(worker), psutil.Process(child)]
         try:
             for process in left:
-                process.suspend()
+                await freeze(process.pid)
             host.kill()
             yield session.id, [process.pid for process in left]
         finally:
@@ -152,7 +152,7 @@ async def test_even_a_frozen_worker_and_its_children_end_with_their_host(world, 
             await output_of(start(runtime, world, "where"))
             await start(runtime, world, "pays").send("one")
         worker, child = await written(world, "processes of one")
-        os.kill(worker, signal.SIGSTOP)
+        await freeze(worker)
         host.kill()
         await gone(worker, child)
 

@@ -22,10 +22,19 @@ async def agent(turn):
 
 HANGS = """
 import threading
+from tests.workers.app import hold_the_loop_until
+
+began = threading.Event()
+
+def hang():
+    began.set()
+    threading.Event().wait()
 
 async def agent(turn):
-    fn = threading.Event().wait if turn.text == "hang" else str
-    return await turn.step("call", fn, limit="api", timeout=0.2 if turn.text == "hang" else None)
+    if turn.text == "hang":
+        hold_the_loop_until(began, turn)
+        await turn.step("call", hang, limit="api", timeout=0.2)
+    return await turn.step("call", str, limit="api")
 """
 
 NESTS = """

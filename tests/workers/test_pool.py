@@ -17,7 +17,7 @@ from tests.support.sessions import output, output_of
 from tests.workers.support import APP, is_gone, pooled, start, workers_of, written
 
 
-async def test_turns_are_spread_over_workers_which_open_and_close_the_app(world):
+async def test_turns_are_spread_over_workers_which_open_and_close_the_app(world, patient):
     async with pooled("tests.workers.app:lifespan", workers=2) as runtime:
         sessions = [start(runtime, world, "where") for _ in range(4)]
         places = [await output_of(session) for session in sessions]
@@ -86,7 +86,7 @@ async def test_a_turns_spans_are_children_of_the_span_that_admitted_it(world, tm
         (APP, {"backend": "ray"}, "ray_shards"),
     ],
 )
-async def test_a_pool_that_cannot_start_says_why(app, settings, says, tmp_path):
+async def test_a_pool_that_cannot_start_says_why(app, settings, says, tmp_path, patient):
     (tmp_path / "dies.py").write_text("import os; os._exit(3)")
     (tmp_path / "quits.py").write_text("import sys; sys.exit('Set API_KEY.')")
     with pytest.raises(tenure.CannotStart, match=says):

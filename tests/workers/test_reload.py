@@ -46,7 +46,7 @@ def ship(mark, step="look up", names=("shop",)):
 async def begin(runtime, world, text):
     session = start(runtime, world, "shop")
     await session.send(text, input_id="in")
-    await (question(session) if text.startswith("ask") else world.reached(text))
+    await (logged(session, "turn.suspended") if text.startswith("ask") else world.reached(text))
     return session
 
 
@@ -224,7 +224,7 @@ async def test_a_held_turn_does_not_keep_trying_an_old_worker_that_lacks_its_age
         await runtime.reload()
         session = start(runtime, world, "added")
         await session.send("ask")
-        await question(session)
+        await logged(session, "turn.suspended")
         Path("shop.py").write_text(Path("shop.py").read_text().replace("go on", "proceed"))
         await runtime.reload()
         await grant(session)

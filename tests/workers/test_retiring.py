@@ -78,7 +78,12 @@ async def test_a_worker_that_holds_the_gil_shows_where_gets_no_turns_and_is_kill
         session = start(runtime, world, "holds_the_gil_once")
         await session.send("go", input_id="in")
         blocked = await written(world, "hung")
-        assert "in hold_the_gil" in "\n".join(await session.stack())
+
+        async def shows_where():
+            """A worker that is slow to dump its threads is only said to be frozen."""
+            return "in hold_the_gil" in "\n".join(await session.stack())
+
+        await eventually(shows_where)
         others = [await output_of(start(runtime, world, "where")) for _ in range(3)]
         assert blocked not in others
         assert await output(session, "in") != blocked and is_gone(blocked)
