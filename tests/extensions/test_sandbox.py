@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -17,13 +18,14 @@ import pytest
 
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import MANIFEST
+from tenure.extensions.run.process import Process
 from tenure.extensions.sandbox import forwarding, landlock, sandboxes
 from tenure.host import app_search
 from tenure.host.endpoint import find_endpoint
 from tests.extensions.agents import bench_at, host_command
 from tests.extensions.conftest import Files
 from tests.extensions.support import HERE, TENURE, cli, edit, ext, running, serving
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until
 
 PROBE = HERE / "probe"
 
@@ -482,7 +484,14 @@ async def test_memory_and_processes_have_limits(mechanism, home):
         assert await works(bench, sleepers.format(3, 0.5))
 
 
-async def test_a_cancel_reaches_it_and_leaves_no_descendant(mechanism, home, project):
+async def test_a_cancel_reaches_it_and_leaves_no_descendant(mechanism, home, project, monkeypatch):
+    def terminate_and_wait(process, terminate=Process.terminate):
+        """The second of grace before SIGKILL starts only once the handler has run."""
+        terminate(process)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(until, (docs / "told").exists).result()
+
+    monkeypatch.setattr(Process, "terminate", terminate_and_wait)
     mark, docs = f"60.{uuid.uuid4().int}", project / "docs"
     script = (
         f"signal.signal(signal.SIGTERM, lambda *_: {writing(docs / 'told')});"

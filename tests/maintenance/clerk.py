@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import apsw
@@ -54,11 +55,20 @@ def stored_bytes():
         )
         rows = [row for (table,) in tables for row in db.execute(f"SELECT * FROM {table}")]
         db.close()
-    files = [path.read_bytes() for path in Path(".tenure/blobs").glob("*/*")]
-    return repr([rows, files])
+    return repr([rows, *_contents(".tenure/blobs").values()])
 
 
 def files_with(*words):
     """The home's files that hold any of the words."""
-    files = (path for path in Path(".tenure").rglob("*") if path.is_file())
-    return [str(path) for path in files if any(w.encode() in path.read_bytes() for w in words)]
+    files = _contents(".tenure").items()
+    return [path for path, data in files if any(word.encode() in data for word in words)]
+
+
+def _contents(folder):
+    """The bytes of each file below a folder, from which a host may be removing some."""
+    found = {}
+    for parent, _, names in os.walk(folder):
+        for path in filter(Path.is_file, (Path(parent, name) for name in names)):
+            with suppress(FileNotFoundError):
+                found[str(path)] = path.read_bytes()
+    return found

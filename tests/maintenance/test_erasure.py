@@ -122,7 +122,9 @@ async def test_a_second_deletion_takes_the_sub_agent_whose_effect_outlasted_the_
         return await turn.effect("slow", may_end.wait) if turn.text else None
 
     may_end = asyncio.Event()
-    async with tenure.open(agent, cancel_timeout=0.1) as runtime:
+    async with tenure.open(agent, cancel_timeout=600) as runtime:
+        # The deletion gives up, and the turn's own deadline cannot end the effect before that.
+        runtime.service.parts = runtime.service.parts._replace(cancel_timeout=0.1)
         await output_of(runtime.session(ANN), "delegate")
         child = runtime.session((await ids(runtime))[1])
         await child.send("work")

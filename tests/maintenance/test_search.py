@@ -184,6 +184,12 @@ async def test_the_index_follows_edits_a_prune_a_rebuild_and_a_deletion(runtime)
 
 
 async def test_nothing_is_indexed_until_a_search_and_a_long_build_goes_on(runtime, monkeypatch):
+    def index_some(store, blobs, start, end):
+        """The sweep, which gives no `end`, cannot finish the build ahead of the first search."""
+        return indexing.index_some(store, blobs, start, end) if end or was_refused else None
+
+    was_refused = False
+    monkeypatch.setattr(search, "index_some", index_some)
     monkeypatch.setattr(indexing, "_SESSIONS_A_WRITE", 2)
     monkeypatch.setattr(search, "CATCH_UP_TIMEOUT", 0)
     monkeypatch.setattr(search, "_PAUSE_SECONDS", 0.05)
@@ -191,6 +197,7 @@ async def test_nothing_is_indexed_until_a_search_and_a_long_build_goes_on(runtim
     assert len(await ids(runtime, order="recent")) == len(runtime.ports.store.backlog(FIRST_KEY, 9))
     with pytest.raises(tenure.DependencyUnavailable, match="being built"):
         await runtime.sessions(text="cats")
+    was_refused = True
     await eventually(lambda: not runtime.ports.store.backlog(FIRST_KEY, 1))
     assert len(await ids(runtime, text="cats")) == 7
 

@@ -134,6 +134,7 @@ async def test_a_host_with_workers_tells_of_their_turns_and_of_one_that_a_reload
     async with pooled("app.py:agent", **receiver.settings) as runtime:
         await (session := runtime.session("s")).send("go")
         asked = (await receiver.has(1))["s"]
+        await logged(session, "turn.suspended")  # A turn that still runs stays on the old code.
         app.write_text(code.format("charge twice") + asks)
         await runtime.reload()
         await session.answer(asked["id"], "Because.")
@@ -172,6 +173,9 @@ async def test_a_post_is_repeated_through_a_restart_until_it_is_taken_or_moot(
         await start(runtime, "staff", "open")
         await eventually(lambda: len(receiver.tries) > 12 and len(set(receiver.tries)) == 2)
         await answered.approve((await question(answered)).id)
+        # Retries go one at a time, so this outlasts any that began while the question was open.
+        tried = len(receiver.tries)
+        await eventually(lambda: len(receiver.tries) > tried + 2)
         await runtime.kill("/notifier")
         reports = [await runtime.diagnostics(), await host_of(runtime).operations.bundle()]
     async with tenure.open(agent, **receiver.settings):

@@ -18,6 +18,7 @@ from tenure.kernel.events import SessionKey
 from tenure.values.data import BYTES_MAX
 from tests.protocol.hosts import configured_token, sidecar
 from tests.support.sessions import output, output_of
+from tests.support.waiting import DEADLINE
 
 APP = "tests.protocol.test_files:agent"
 HOUR = 3600
@@ -64,7 +65,7 @@ async def test_a_file_downloads_with_its_sessions_rights_and_never_as_a_page(tmp
     )
     async with (
         sidecar(APP, tmp_path / "home", tokens=f"{entry},{other_entry}") as host,
-        httpx.AsyncClient(base_url=f"{host.url}/api/v1/sessions/s") as http,
+        httpx.AsyncClient(base_url=f"{host.url}/api/v1/sessions/s", timeout=DEADLINE) as http,
     ):
         http.headers["Authorization"] = f"Bearer {own}"
         for sent, served in [

@@ -9,13 +9,14 @@ import tenure
 from tenure.extensions.callers import mcp_server
 from tenure.extensions.install import mcp_servers
 from tenure.extensions.manifest import MANIFEST
+from tenure.extensions.run.lifecycle import CallState
 from tenure.extensions.servers import running
 from tests.extensions.agents import Bench, bench_at, host_command
 from tests.extensions.servers import notes
 from tests.extensions.servers.support import add_notes, mcp_client, server_nodes, started_servers
 from tests.extensions.support import edit, ext, is_alive, lines, set_policy
 from tests.extensions.support import running as started
-from tests.support.waiting import eventually
+from tests.support.waiting import DEADLINE, eventually
 from tests.workers.support import serving
 
 RECALL = "notes.recall", {}
@@ -28,6 +29,12 @@ def note(text, **more):
 @pytest.fixture(autouse=True)
 def _quick_checks(monkeypatch):
     monkeypatch.setattr(running, "CHECK_SECONDS", 0.05)
+
+
+@pytest.fixture
+def patient_host(monkeypatch):
+    """A worker that a busy machine holds up is not passed over for another."""
+    monkeypatch.setattr("tenure.workers.worker._UNRESPONSIVE_SECONDS", DEADLINE)
 
 
 @pytest.fixture
@@ -91,6 +98,7 @@ async def test_a_shared_server_outlives_its_sessions_but_not_its_tenant(home):
         await none_is_left(bench)
 
 
+@pytest.mark.usefixtures("patient_host")
 async def test_each_worker_has_a_shared_server_and_a_limit_of_its_own(home, log, gate):
     add_notes(home, lifetime="tenant")
     set_policy(home, "limits.servers = 1")
@@ -113,6 +121,7 @@ async def test_a_slip_in_the_policy_cuts_off_no_call(home, log, gate):
         assert (await asyncio.wait_for(held, 20)).output["notes"] == ["one"]
 
 
+@pytest.mark.usefixtures("patient_host")
 async def test_a_server_in_a_worker_ends_with_a_session_that_another_host_deletes(
     home, postgres_url, monkeypatch
 ):
@@ -207,12 +216,19 @@ async def test_cancelling_one_call_spares_the_others(home, log, gate):
         assert len((await bench.call(*RECALL))["notes"]) == 2
 
 
-async def test_a_server_that_a_timed_out_call_blocks_is_replaced(home, gate, monkeypatch):
+async def test_a_server_that_a_timed_out_call_blocks_is_replaced(home, log, gate, monkeypatch):
+    def cancel_once_it_has_arrived(state, reason, cancel=CallState.cancel):
+        if lines(log):
+            cancel(state, reason)
+        else:
+            asyncio.get_running_loop().call_later(0.01, state.cancel, reason)
+
     monkeypatch.setattr(running, "PING_SECONDS", 0.1)
     add_notes(home, "--one-at-a-time")
     async with bench_at(home) as bench:
         await bench.call(*RECALL)
-        (await bench.start(*note("stuck", gate=str(gate)), {"timeout": 1})).cancel()
+        monkeypatch.setattr(CallState, "cancel", cancel_once_it_has_arrived)
+        (await bench.start(*note("stuck", gate=str(gate)), {"timeout": 0.001})).cancel()
         await eventually(bench.runtime.pending)
         await none_is_left(bench)
 
