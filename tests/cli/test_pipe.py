@@ -1,18 +1,23 @@
+import asyncio
 import json
 import os
 import re
 import shlex
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from tenure.cli.run.formats import InputLine
+import tenure
+from tenure.cli.blockers import find_blocker
+from tenure.cli.run.formats import InputLine, TextLines
 from tenure.cli.run.line_ids import LineIds
-from tenure.cli.run.pipe import WINDOW_LINES
+from tenure.cli.run.pipe import WINDOW_LINES, PipeRunner
 from tenure.kernel.errors import Conflict
+from tests.cli.app import agent
 from tests.cli.commands import command, jsonl, outcomes, parsed, reported, run
-from tests.support.waiting import DEADLINE, until
+from tests.support.waiting import DEADLINE, eventually, until
 
 BLOCKED = ("blocked", None)
 
@@ -291,3 +296,56 @@ def test_the_next_line_answers_a_text_question_and_a_command_any_other():
     command("signal", asked["session_id"], "paid", '{"usd": 5}', "--id", "1")
     assert "Unread signals: 1 'paid'" in command("show", asked["session_id"])
     assert run(f"{text}collect paid\n").stdout.splitlines()[2:] == ["Bob, 4"] * 2 + ['{"usd":5}']
+
+
+@contextmanager
+def piped(home):
+    """A run in this process, which prints to the file `out`, and the pipe that feeds it."""
+    source, feed = os.pipe()
+    with open(feed, "wb", buffering=0) as writer, open("out", "w") as out:
+        sink = out.fileno()
+        yield PipeRunner(TextLines("s", sink), source, sink, home, None, ["default"], ""), writer
+
+
+async def test_a_last_line_that_comes_just_as_the_session_is_looked_at_is_its_answer(
+    home, monkeypatch
+):
+    async def overtaken(runtime, snapshot):
+        if runner._shown and not writer.closed:
+            with writer:
+                writer.write(b"Ada\n")
+            await eventually(lambda: runner._all_read)
+        return await find_blocker(runtime, snapshot)
+
+    monkeypatch.setattr("tenure.cli.run.pipe.find_blocker", overtaken)
+    with piped(home) as (runner, writer):
+        writer.write(b"book\n")
+        async with tenure.open({"default": agent}, home=home) as runtime:
+            assert await runner.run(runtime) == 0
+    assert Path("out").read_text() == "Hello, Ada\n" * 2
+
+
+async def test_a_session_is_not_blocked_while_the_answer_is_on_its_way_to_a_sub_agent(
+    home, monkeypatch
+):
+    async def lingers(turn):
+        output = await agent(turn)
+        await turn.step("linger", looked.wait)
+        return output
+
+    async def behind(runtime, snapshot):
+        """Once the last line has joined the turn, the sub-agent still seems to ask."""
+        if len(snapshot.running) == 2 and not looked.is_set():
+            looked.set()
+            return seen[-1]
+        seen.append(await find_blocker(runtime, snapshot))
+        return seen[-1]
+
+    looked, seen = asyncio.Event(), []
+    monkeypatch.setattr("tenure.cli.run.pipe.find_blocker", behind)
+    with piped(home) as (runner, writer):
+        with writer:
+            writer.write(b"delegate book\nAda\n")
+        async with tenure.open({"default": lingers}, home=home) as runtime:
+            assert await runner.run(runtime) == 0
+    assert Path("out").read_text() == "Hello, Ada\n" * 2

@@ -81,6 +81,8 @@ class _Lane:
     )
     """With the answer to each. None stands for a line that was kept back from a blocked session."""
     unanswered: int = 0
+    unreceived: int = 0
+    """How many of its lines have no receipt yet, and so may be missing from a snapshot."""
     waiting: dict[str, InputLine] = field(default_factory=dict)
     """The lines that are sent or being sent, by input id, until they are answered."""
     asked_by: set[str] = field(default_factory=set)
@@ -180,6 +182,7 @@ class PipeRunner:
             lane = self._lanes[line.session] = _Lane(session)
             self._tasks.create_task(self._print_results(lane))
         lane.unanswered += 1
+        lane.unreceived += 1
         return lane.unsent.put_nowait(line)
 
     def _parse(self, number: int, text: str) -> InputLine | None:
@@ -206,6 +209,7 @@ class PipeRunner:
             line = await lane.unsent.get()
             lane.waiting[line.input_id] = line
             lane.sent.put_nowait((line, await self._send(lane, line)))
+            lane.unreceived -= 1
 
     async def _send(self, lane: _Lane, line: InputLine) -> Receipt | TenureError | None:
         """Sends a line, waiting for room in the queue. It has an id, so resending is safe."""
@@ -283,6 +287,7 @@ class PipeRunner:
 
     async def _is_blocked(self, session: Session, input_id: str | None) -> bool:
         """Whether the session waits for a person. An input that has ended is never blocked."""
+        has_all_lines = self._all_read and not self._lanes[session.id].unreceived
         try:
             snapshot = await session.snapshot()
             if input_id is not None and input_id not in (*snapshot.running, *snapshot.queue):
@@ -291,7 +296,7 @@ class PipeRunner:
             if (
                 blocker
                 and session.id not in self._blocked
-                and await self._may_answer(snapshot, blocker)
+                and await self._may_answer(snapshot, blocker, has_all_lines)
             ):
                 return False
         except (DependencyUnavailable, NotFound):
@@ -306,13 +311,16 @@ class PipeRunner:
                 self._block(session, f"A host that runs its agent, {snapshot.agent!r}.", [])
         return session.id in self._blocked
 
-    async def _may_answer(self, snapshot: Snapshot, blocker: Snapshot) -> bool:
-        """Has the session's next line answer its text question. False if no line ever will."""
+    async def _may_answer(self, snapshot: Snapshot, blocker: Snapshot, has_all_lines: bool) -> bool:
+        """Has the session's next line answer its text question. False if no line ever will.
+
+        With `has_all_lines`, the last line had reached the session before the snapshot was taken.
+        """
         asked = [each for each in blocker.pending if each.to == USER and takes_text(each.schema)]
         if not asked or blocker.state is PAUSED:
             return False
         lane, question = self._lanes[snapshot.session_id], asked[0]
-        if is_new := self._shown.get(lane.session.id) != question.id:
+        if self._shown.get(lane.session.id) != question.id:
             self._shown[lane.session.id] = question.id
             said = filter(None, (question.reason, text_of([question.preview])))
             _say(f"session {lane.session.id!r} asks: {' '.join(said)}")
@@ -321,8 +329,9 @@ class PipeRunner:
                 await _offer(lane.session, line, True)
                 return True
         lane.asked_by = set(snapshot.running)
-        # The snapshot may be older than the latest line, so the first look decides nothing.
-        return is_new or not (self._all_read or snapshot.queue)
+        if blocker is not snapshot and not snapshot.text_question:
+            return True  # The question is on its way from the sub-agent, or the answer to it.
+        return not (has_all_lines or snapshot.queue)
 
     def _block(self, session: Session, waiting_for: str, advice: list[str]) -> None:
         self._blocked[session.id] = f"Waiting for: {waiting_for}"
