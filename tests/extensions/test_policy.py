@@ -11,6 +11,7 @@ from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.rules import Request
 from tests.extensions.agents import caller
 from tests.extensions.support import StoreOf, grants_of, set_policy
+from tests.support.waiting import until
 
 BANK = '[resources.bank]\nurl = "https://bank.test"\n'
 CORP = '[logins.corp]\nissuer = "https://id.test"\nclient_id = "tenure"\n'
@@ -111,6 +112,7 @@ def test_a_listing_of_tools_does_not_wait_for_a_store_that_hangs(home):
     for _ in range(3):
         grants.refresh_within(0)
         assert grants.status("pay").revoked
+    until(lambda: len(reads) > 1)
     answering.set()
     grants.refresh()
     assert not grants.status("pay").revoked and len(reads) == 3

@@ -11,15 +11,22 @@ async function hearsOutACrash(runtime: Runtime) {
   const session = runtime.session("s", { agent: "dies_once" });
   const { inputId } = await session.send("go");
   const result = session.result(inputId);
+  const seen = { text: "", seqs: [] as number[] };
+  let [text, said] = ["", ""];
+  // Text is not stored, so the turn must not end until both followers are back.
+  const goOnIfBothHeard = () => {
+    if ([text, seen.text].every((each) => each.endsWith("right 😁"))) {
+      writeFileSync("heard again", "");
+    }
+  };
   const watching = (async () => {
-    const seen = { text: "", seqs: [] as number[] };
     for await (const item of session.watch()) {
       if (item.kind === "delta") seen.text = item.apply(seen.text);
       if (item.kind === "event") seen.seqs.push(item.seq);
-      if (item.kind === "event" && item.type === "turn.ended") return seen;
+      if (item.kind === "event" && item.type === "turn.ended") return;
+      goOnIfBothHeard();
     }
   })();
-  let [text, said] = ["", ""];
   const sends = [];
   for await (const delta of session.stream(inputId)) {
     [text, said] = [delta.apply(text), said + delta.text];
@@ -27,14 +34,14 @@ async function hearsOutACrash(runtime: Runtime) {
       writeFileSync("heard", "");
       for (let n = 0; n < 200; n++) sends.push(runtime.session(`e${n}`).send(n));
     }
-    if (text.endsWith("right 😁")) writeFileSync("heard again", "");
+    goOnIfBothHeard();
   }
   assert.equal(text, "Hello 😀, right 😁.");
   assert.equal(said, "Hello 😀, wrong 😀right 😁.");
   assert.equal((await result).output, "done");
-  const seen = await watching;
-  assert.deepEqual(seen?.seqs, Array.from(seen?.seqs ?? [], (_, index) => index + 1));
-  assert.equal(seen?.text, text);
+  await watching;
+  assert.deepEqual(seen.seqs, Array.from(seen.seqs, (_, index) => index + 1));
+  assert.equal(seen.text, text);
   for (const [n, receipt] of (await Promise.all(sends)).entries()) {
     assert.equal(receipt.duplicate, false);
     assert.equal((await runtime.session(`e${n}`).result(receipt.inputId)).output, n);
