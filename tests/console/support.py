@@ -62,9 +62,9 @@ class Line:
     def hold(self, *methods):
         self._held = set(methods)
 
-    async def holds(self, method):
-        """Waits until the page's next call of that method is held, so that none is on its way."""
-        await eventually(lambda: any(name == method for name, _ in self._waiting))
+    async def holds(self, method, readings=1):
+        """Waits until each reading that calls the method is held, so that none is on its way."""
+        await eventually(lambda: [name for name, _ in self._waiting].count(method) >= readings)
 
     def release(self):
         self._held, waiting, self._waiting = set(), self._waiting, []

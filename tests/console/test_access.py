@@ -71,8 +71,8 @@ async def test_a_tenant_s_operator_sees_that_tenant_alone_and_the_owner_any(page
     await expect(alert(page, "limited to tenant 'acme'")).to_be_visible()
 
     await push(page.get_by_role("link", name="Go to your own tenant"))
-    async with page.expect_event("load"):
-        await push(button(page, "Sign out"))
+    await push(button(page, "Sign out"))
+    await expect(page.get_by_label("Token")).to_be_visible()
     await sign_in(page, served, "tree")
     await push(actor(page, "/sessions/rival/rival-chat"))
     await push(page.get_by_role("link", name="Open session"))

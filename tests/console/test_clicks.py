@@ -30,11 +30,12 @@ async def test_a_double_click_withdraws_interrupts_and_kills_once(page, served, 
         await control.dblclick(delay=100)
         await expect(toast(page)).to_contain_text(said)
         await expect(page.locator("[data-action^=Pause]")).to_be_enabled()
+        if label == "Withdraw":  # Its row stays for as long as the pointer does.
+            await expect(page.locator(".gone").get_by_role("button")).to_be_disabled()
 
     snapshot = await session.snapshot()
     assert (snapshot.running, snapshot.queue) == (["b"], ["c"])
     assert (await served.runtime.diagnostics())["counters"]["restarts"]["session"] == 1
-    await expect(button(page, "Withdraw").first).to_be_disabled()
 
 
 async def test_a_page_that_is_behind_cannot_act_on_the_next_turn_or_actor(page, served, world):

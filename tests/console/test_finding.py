@@ -41,6 +41,7 @@ async def test_sessions_are_found_by_each_filter_and_the_address_keeps_it(page, 
     await push(button(page, "Next"))
     await expect(total).to_have_text("51 to 54 of 54 sessions")
     await push(ids.last)
+    await expect(page.get_by_role("heading", level=1)).to_contain_text("s52")
     await page.go_back()
     await expect(ids).to_have_text(["s49", "s50", "s51", "s52"])
 
@@ -116,6 +117,7 @@ async def test_the_inbox_is_oldest_first_across_pages_and_denies_many_at_once(pa
     await push(button(page, "Deny the ticked…"))
     preview = region(page, "Preview and results")
     await expect(preview.locator("pre")).to_contain_text(ids[100:])
+    await expect(preview).to_be_focused()
     await served.runtime.session("s003").deny(asked[100].id)
     await served.runtime.session("s002").approve(asked[101].id)
     await preview.get_by_label("Reason for all").fill("Not today")

@@ -77,7 +77,7 @@ async def test_in_firefox(served, tmp_path):
         await tab.go_to(served.url)
         await tab.click("//input[@name='token']")
         await tab.type(served.token + ENTER)
-        await tab.click("//a[.='order']")
+        await tab.click("//main[not(.//p[@aria-busy])]//a[.='order']")  # It has stopped moving.
         tab.errors.clear()  # Before the token was given, the connection was refused.
         await tab.find("//article//pre[contains(., '12345678901234567891')]")
         await tab.click("//button[.='Approve']")

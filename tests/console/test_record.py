@@ -31,7 +31,7 @@ async def test_a_late_answer_is_told_whose_counted_and_each_card_says_how_it_clo
     await expect(same).to_contain_text("is paused")
     await expect(other).not_to_contain_text("is paused")
     line.hold("pending.list")
-    await line.holds("pending.list")
+    await line.holds("pending.list", readings=2)  # The inbox, and the count beside its tab.
 
     await as_user(served, "bob", "same").approve(asked["same"], reason="Known customer")
     await as_user(served, "bob", "other").deny(asked["other"])

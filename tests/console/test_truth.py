@@ -33,7 +33,7 @@ def figure(page, label):
 
 async def test_a_view_says_that_it_is_loading_or_stale_and_a_chart_shows_the_gap(page, served):
     line = await Line().attach(page)
-    line.hold("pending.list")
+    line.hold("session.list")
     await sign_in(page, served, "overview")
     needs, chart = region(page, "Needs attention"), page.get_by_role("figure", name="Work in hand")
     await expect(figure(page, "Sessions")).to_have_text("0")

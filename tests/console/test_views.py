@@ -211,7 +211,7 @@ async def test_the_box_sends_with_every_policy_and_each_action_names_its_operato
     await expect(page.get_by_text("The end of step 'ponder' in turn 2.")).to_be_visible()
     await push(button(page, "Pause"))
     await push(button(page, "Resume"))
-    await expect(button(page, "Pause")).to_be_visible()
+    await expect(button(page, "Pause")).to_be_enabled()
 
     events = [event async for event in session.events() if event.actor == "ada"]
     policies = [e.payload["policy"] for e in events if e.type == "session.input.admitted"]
