@@ -260,10 +260,10 @@ async def test_a_step_of_a_wrong_path_leaves_no_result_for_the_right_one():
 LEAVES_A_TASK = """
 import asyncio, functools, pathlib
 
-async def aside(turn):
+async def aside(turn, start=lambda call: call):
     if pathlib.Path("slow").exists():
         await asyncio.Event().wait()
-    await turn.approve("aside")
+    await start(turn.approve("aside"))
 
 async def agent(turn):
     task = asyncio.create_task({})
@@ -273,7 +273,12 @@ async def agent(turn):
 
 
 @pytest.mark.parametrize(
-    "work", ["aside(turn)", "turn.step('s', functools.partial(aside, turn), key=1)"]
+    "work",
+    [
+        "aside(turn)",
+        "aside(turn, asyncio.create_task)",
+        "turn.step('s', functools.partial(aside, turn), key=1)",
+    ],
 )
 async def test_a_task_that_is_left_running_may_be_slower_on_the_replay(work):
     first = LEAVES_A_TASK.format(work)

@@ -204,7 +204,7 @@ class OpenCall(BaseCall):
     def _abandon(self) -> None:
         attempt = self.attempt
         if self.kind not in _NEVER_JOINED:
-            attempt.lookalikes.abandon(self.family, self.target, self.given)
+            attempt.lookalikes.abandon(self.family, self.spec, self.given)
             if self.committing:
                 attempt.lookalikes.committing.add(self.target)
         if not self.abandoned and (self.in_cleanup or not attempt.cancelled):

@@ -130,17 +130,15 @@ class Lookalikes:
         self._failed: dict[str, dict[str, None]] = {}
         self._given: dict[str, Fingerprint] = {}
         self._repeated_by: dict[str, str] = {}
-        self._repeating: dict[str, str] = {}
-        """The other way round, for the effects that this attempt has made."""
         for call in record.calls.values():
             if call.kind == EFFECT:
                 self.note(call)
 
-    def abandon(self, family: str, id: str, given: Fingerprint) -> None:
-        self._abandoned.setdefault(family, {})[id] = given
+    def abandon(self, family: str, spec: CallSpec, given: Fingerprint) -> None:
+        self._abandoned.setdefault(family, {})[spec.call] = given
         # An effect that never began has repeated nothing, so the next like it takes its place.
-        if (earlier := self._repeating.pop(id, None)) and id not in self._record.calls:
-            self._repeated_by.pop(earlier, None)
+        if spec.repeats and spec.call not in self._record.calls:
+            self._repeated_by.pop(spec.repeats, None)
 
     def to_join(self, family: str, given: Fingerprint) -> str | None:
         """The abandoned call that is the same as this one."""
@@ -181,7 +179,7 @@ class Lookalikes:
             if not did_nothing and not (is_same and spec.idempotent):
                 doubt = _FAILED_BEFORE
         if repeated:
-            self._repeated_by[repeated], self._repeating[spec.call] = spec.call, repeated
+            self._repeated_by[repeated] = spec.call
         return _Repeat(repeated, doubt)
 
     def _failures_like(self, likeness: str) -> Iterator[Call]:

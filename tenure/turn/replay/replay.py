@@ -11,6 +11,7 @@ import asyncio
 import sys
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from itertools import accumulate
 from typing import Protocol, TypeAlias
 
 from tenure.kernel.identity import call_family
@@ -193,13 +194,18 @@ class Replay:
             self._attempt.fail(divergence.ended_early(call, error, unasked, self._record))
 
     def _is_left_running(self, call: Call, ended: str | None) -> bool:
-        """Whether a call is to come from a task that the function of `ended` has not waited for."""
+        """Whether a call is to come from a task that the function of `ended` has not waited for,
+        or from one that such a task has yet to start."""
         way = [*call.spec.inside, call.id]
         task = self._record.task_of(way[way.index(ended) + 1 if ended else 0]) or ""
         frame = self._delivery.frames.get(ended)
-        if not (frame and frame.ids and (branch := frame.ids.paths.get(task.rstrip("!")))):
+        if not (frame and frame.ids):
             return False
-        return bool(branch.task and branch.task is not frame.task and not branch.task.done())
+        paths = accumulate(task.rstrip("!").split("/"), "{}/{}".format)
+        return any(
+            branch.task and branch.task is not frame.task and not branch.task.done()
+            for branch in filter(None, map(frame.ids.paths.get, paths))
+        )
 
     def passes(self, sleep: BaseCall) -> bool:
         """Whether a new sleep's task had come further than this in an earlier attempt.
