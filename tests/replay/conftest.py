@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 
 from tenure.testing import throwaway
+from tenure.turn.replay import replay
 
 
 @pytest.fixture(params=[0, 1000], ids=["replayed", "kept"])
@@ -14,3 +15,9 @@ def opened(request):
 @pytest.fixture
 def replaying():
     return partial(throwaway, max_waiting=0)
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """A replay waits for a task's I/O however slow the machine is."""
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 600)

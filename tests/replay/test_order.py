@@ -296,7 +296,7 @@ async def test_a_step_that_is_tried_again_after_a_deploy_keeps_the_order(replayi
         assert await output(session, "m") == ["quick", "slow"]
 
 
-async def test_a_task_inside_a_step_is_not_taken_for_one_outside_it(replaying):
+async def test_a_task_inside_a_step_is_not_taken_for_one_outside_it(replaying, patient):
     runs = []
 
     async def agent(turn):
@@ -543,7 +543,7 @@ async def test_the_answer_to_another_question_lets_no_denied_action_through(repl
     assert "asked again" in again.reason and 10 not in paid
 
 
-async def test_a_late_write_stays_behind_the_calls_that_were_made_before_it(replaying):
+async def test_a_late_write_stays_behind_the_calls_that_were_made_before_it(replaying, patient):
     seen, entered, may_end = [], asyncio.Event(), asyncio.Event()
 
     async def agent(turn):

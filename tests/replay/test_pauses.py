@@ -7,16 +7,12 @@ import pytest
 from tenure.kernel.transaction import Directive
 from tenure.testing import throwaway
 from tenure.turn.frames import current
-from tenure.turn.replay import replay
 from tests.replay.people import approve, asked, started, suspended
 from tests.support.sessions import log, logged, output
 
 IN_THE_LOG = ["first", "second", "last"]
 
-
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 600)
+pytestmark = pytest.mark.usefixtures("patient")
 
 
 class TwoTasks:
@@ -120,6 +116,7 @@ async def test_a_childs_replay_waits_for_its_parent_to_pay_for_a_steps_time():
         session = runtime.session(agent="parent", budget={"seconds": 3600})
         await session.send("go", input_id="m")
         [call] = [each for each in await logged(session, "item.started") if each["kind"] == "child"]
+        await child.has_begun.wait()
         own = runtime.session(call["session"])
         await child.replay_up_to_the_step(runtime, own, answered=True)
         child.may_start.set()

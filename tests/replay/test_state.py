@@ -78,7 +78,7 @@ async def test_an_effect_that_no_one_waits_for_still_counts(replaying):
         assert await output_of(session, "look") == {"paid": True}
 
 
-async def test_a_result_waits_for_the_slower_write_that_it_built_on(replaying):
+async def test_a_result_waits_for_the_slower_write_that_it_built_on(replaying, patient):
     runs, written = count(), asyncio.Event()
 
     async def agent(turn):

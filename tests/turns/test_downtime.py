@@ -1,6 +1,7 @@
 """Time passes while the host is dead, by a real kill -9."""
 
 import time
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,7 @@ _world = World(".")
 
 async def reminder(turn):
     await turn.sleep(turn.inputs[0])
+    await eventually(Path("killed").exists)  # The kill, however late, must cut off no effect.
     return await turn.effect("remind", _world.write, turn.session_id)
 
 
@@ -40,6 +42,7 @@ async def test_sleeps_delays_and_a_childs_approval_each_end_once_after_downtime(
         [started] = await logged(runtime.session("parent"), "item.started")
         [asked] = await logged(runtime.session(started["session"]), "approval.requested")
         host.kill()
+    Path("killed").touch()
     await eventually(lambda: time.time() > asked["expires_at"])
 
     for _ in range(2):

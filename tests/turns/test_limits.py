@@ -294,12 +294,17 @@ async def test_a_timeout_around_the_wait_leaves_the_queue(provider):
 
 @pytest.mark.parametrize("then", ["turn.suspended", "turn.ended"])
 async def test_a_thread_that_outlasts_its_timeout_keeps_its_share(provider, then):
-    over = threading.Event()
+    began, over = threading.Event(), threading.Event()
+
+    def call():
+        began.set()
+        over.wait()
 
     async def agent(turn):
         if turn.text == "thread":
-            with suppress(TimeoutError):
-                await turn.step("call", over.wait, limit="api", timeout=0.3)
+            while not began.is_set():  # On a slow machine the time can be up before it starts.
+                with suppress(TimeoutError):
+                    await turn.step("call", call, limit="api", timeout=0.3)
             return then == "turn.ended" or bool(await turn.approve("go on"))
         return await provider.agent(turn)
 
