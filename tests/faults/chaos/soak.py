@@ -4,7 +4,6 @@ Each has a store of its own, and one has two workers. That one is reloaded while
 then on its second worker keeps being killed, and its first is spared, and must not grow either.
 """
 
-import re
 import shutil
 import sys
 import tempfile
@@ -17,29 +16,21 @@ import psutil
 
 from tenure.cli.diagnostics.chaos import show
 from tenure.testing.chaos.harness import ChaosHarness
+from tests.faults.chaos import memory
 
 ROOM = {"other MB": 1.05, "objects": 1.05, "threads": 1.5, "tasks": 1.5, "descriptors": 1.25}
 """How far the last quarter's median may be above the second's. The first quarter warms up."""
 WORKER_ROOM = {"worker MB": 1.05, "worker threads": 1.5, "worker descriptors": 1.25}
+FREE_MB = 48
+"""The most that malloc may keep free in the last quarter.
 
-
-# SQLite's page caches fill up to their fixed size as the file grows, so they are counted apart.
-TARGET = """
-import apsw, threading, time
-from tenure.testing.chaos.target import main
-
-def tell():
-    while True:
-        print("sqlite", apsw.memory_used(), flush=True)
-        time.sleep(1)
-
-threading.Thread(target=tell, daemon=True).start()
-main()
+Each of its arenas, of which two cores get 16, may have held a reader's page cache of 2 MB. Half as
+much again is for the holes between blocks.
 """
 
 
 class Soak(ChaosHarness):
-    target_command = (sys.executable, "-c", TARGET)
+    target_command = (sys.executable, "-m", "tests.faults.chaos.memory")
 
     def __init__(self, folder, seconds, workers):
         # The default is kept, lest a busy machine get the spared worker killed.
@@ -57,16 +48,10 @@ class Soak(ChaosHarness):
     def sample(self, seconds, faults):
         self._warming_up = seconds < self.seconds / 10
         process = psutil.Process(self.processes[0].pid)
-        if usage := self.recorder.seen("usage"):
-            told = re.findall(r"sqlite (\d+)", (self.folder / "hosts.log").read_text())
-            sqlite = max(map(int, told[-4:]))  # The spare process tells too, and has none.
-            outside = {
-                "SQLite MB": sqlite / 1e6,
-                "other MB": (process.memory_info().rss - sqlite) / 1e6,
-                "threads": process.num_threads(),
-                "descriptors": process.num_fds(),
-            }
-            self.samples.append(usage[-1] | outside | self._oldest_worker())
+        told = memory.last_told((self.folder / "hosts.log").read_text(), process.pid)
+        if told and (usage := self.recorder.seen("usage")):
+            outside = {"threads": process.num_threads(), "descriptors": process.num_fds()}
+            self.samples.append(usage[-1] | told | outside | self._oldest_worker())
         return seconds >= self.seconds
 
     def _oldest_worker(self):
@@ -89,11 +74,14 @@ class Soak(ChaosHarness):
     def show_growth(self):
         """Returns whether anything has grown, or could not be watched."""
         failed = False
-        for gauge, room in ({"SQLite MB": None} | self.rooms).items():
+        for gauge, room in ({"SQLite MB": None, "free MB": None} | self.rooms).items():
             quarters = self.quarters(gauge)
             failed |= (grows := bool(room and quarters[3] > quarters[1] * room))
             medians = "".join(f"{each:12,.1f}" for each in quarters)
             print(f"{gauge:18}{medians}  {'GROWS' if grows else 'level' if room else ''}")
+        if self.quarters("free MB")[3] > FREE_MB:
+            print(f"The heap is fragmented: malloc keeps over {FREE_MB} MB free.")
+            failed = True
         if len({each.get("worker") for each in self.samples[len(self.samples) // 3 :]}) > 1:
             print("The spared worker was replaced, so its figures say nothing.")
             return True

@@ -1,0 +1,51 @@
+"""A chaos target that prints, each second, what its resident memory is made of. It needs glibc."""
+
+import ctypes
+import json
+import os
+import re
+import threading
+import time
+
+import apsw
+import psutil
+
+from tenure.testing.chaos import target
+
+_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in _FIELDS.split()]
+
+
+_mallinfo2 = ctypes.CDLL(None).mallinfo2
+_mallinfo2.restype = _MallocInfo
+
+
+def gauges():
+    """Splits resident memory in three, of which a leak in Python or in C raises `other MB`.
+
+    SQLite's page caches fill up to their fixed size as the file grows. What malloc keeps free
+    rises with the peak of each thread's arena, and would hide a leak that filled it.
+    """
+    sqlite, free = apsw.memory_used(), _mallinfo2().fordblks
+    other = psutil.Process().memory_info().rss - sqlite - free
+    return {"SQLite MB": sqlite / 1e6, "free MB": free / 1e6, "other MB": other / 1e6}
+
+
+def last_told(log, pid):
+    """The latest gauges that a process has printed, if any."""
+    told = re.findall(rf"memory of {pid}: (\{{.*\}})", log)
+    return json.loads(told[-1]) if told else None
+
+
+def _tell():
+    while True:
+        print(f"memory of {os.getpid()}: {json.dumps(gauges())}", flush=True)
+        time.sleep(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_tell, daemon=True).start()
+    target.main()
