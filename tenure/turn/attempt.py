@@ -317,9 +317,14 @@ class Attempt(BaseAttempt):
         """Whether the gate is open to a call, as it is to some even while it is `shut`."""
         if self.cancelling and call.kind == STEP and call.target in self.record.children:
             return True  # It is replayed, since it may have clean-up of its own.
-        if self.cancelling or self._draining:
+        if self.is_ending:
             return call.in_cleanup
         return not (self._held or self._stops_to_move(call))
+
+    @property
+    def is_ending(self) -> bool:
+        """A cancel or a close is committed, so no pause holds clean-up back."""
+        return self.cancelling or self._draining
 
     def _stops_to_move(self, call: BaseCall) -> bool:
         """A call that has begun is seen through, and a replay first gets one new result."""

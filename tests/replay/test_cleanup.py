@@ -318,3 +318,19 @@ async def test_a_block_that_only_the_replay_gets_to_takes_no_other_blocks_record
         ended = await ending(session)
     assert world == ["outer"] and "cleanup" not in ended
     assert ended["refused"] == ["effect 'release'"]
+
+
+async def test_an_effect_in_a_block_goes_on_after_the_pause_that_refused_it(opened):
+    world = []
+
+    async def agent(turn):
+        async with turn.cleanup():
+            await turn.effect("release", world.append, "release", cost={"usd": 2})
+
+    async with opened(agent) as runtime:
+        session = runtime.session(budget={"usd": 1})
+        await session.send("go", input_id="m")
+        await logged(session, "turn.suspended")
+        await session.top_up(usd=1)
+        await output(session, "m")
+    assert world == ["release"]

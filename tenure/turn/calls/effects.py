@@ -147,6 +147,7 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
         await attempt.gate(call)
         if call.finished:
             break
+        is_last_chance = call.in_cleanup and attempt.is_ending
         if wanted.limit is None:
             run = _EffectRun(call, wanted, returns, doubt, await _thread_for(attempt, wanted))
         elif call.record and call.record.blocks:
@@ -167,7 +168,7 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
             await attempt.ask(await _reconcile(attempt, wanted, record, returns))
         elif instruction is Instruction.WAIT and record and record.blocks:
             await call.wait()
-        elif call.in_cleanup and attempt.shut and (record is None or record.status == CLEARED):
+        elif is_last_chance and (record is None or record.status == CLEARED):
             await call.wait()  # The budget cannot pay for it, and no gate holds clean-up back.
 
 
