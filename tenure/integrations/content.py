@@ -18,6 +18,7 @@ from tenure.values.files import File, parts_of
 Content: TypeAlias = str | list[str | File]
 
 _MEDIA = ("image", "audio", "video", "document", "image_url", "input_image", "input_audio")
+_NAMES = ("filename", "url", "file_url", "image_url", "identifier", "mime_type", "type")
 _ANY = {"image": "image/*", "audio": "audio/*", "video": "video/*"}
 _DATA_URL = re.compile(r"data:([^,]+);base64,")
 _URL_SAFE = str.maketrans("+/", "-_")
@@ -44,6 +45,18 @@ def caption_of(inputs: list[Json]) -> str:
         part if isinstance(part, str) else f"[{part.name or part.url or part.media_type}]"
         for part in content
     )
+
+
+def words_of(content: Json) -> str:
+    """The text of a message's content in any framework's form, with each file named."""
+    if isinstance(content, list):
+        return "\n".join(map(words_of, content))
+    if not isinstance(content, dict):
+        return as_text(content)
+    if isinstance(text := content.get("text", content.get("content")), str):
+        return text
+    names = map((content | (content.get("extras") or {})).get, _NAMES)
+    return next((f"[{n}]" for n in names if isinstance(n, str) and not _DATA_URL.match(n)), "")
 
 
 def as_text(output: Json) -> str:

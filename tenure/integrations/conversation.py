@@ -22,6 +22,7 @@ from tenure.integrations.notes import MessageLog
 from tenure.integrations.options import Hints, Options
 from tenure.integrations.realignment import Realignment
 from tenure.integrations.stops import StateKeeper, left_by_stops, with_plain_results
+from tenure.integrations.summaries import summary_of
 from tenure.integrations.transcript import NOTE, Dialect, edit_notice
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Amounts, Json, Payload
@@ -212,8 +213,11 @@ class Conversation:
             return
 
         async def cut() -> Json:
-            with self.nested(CUT):
-                summary = await history.summarize(turns, self._options.summarize)
+            summary, summarize = None, self._options.summarize
+            if summarize or history.summary:
+                left_out = history.left_out_with(turns, self.past, self._transcript.latest())
+                with self.nested(CUT):
+                    summary = await summary_of(left_out, history.dialect, summarize)
             return {"from": turns[-1].number + 1, "summary": summary}
 
         history.apply(await call_model(self.turn, self._options, CUT, None, cut))
@@ -379,10 +383,9 @@ class Conversation:
                 with self.nested(slot[:8]):
                     result = await self._tracker.run(tracked, run)
             except Exception as error:
-                self._keeper.add_to_error(error, tracked)
+                self._keeper.add_to_error(error, tracked, self._unsent_note())
                 raise
-            if not self.is_nested and (note := self._transcript.take_unsent()):
-                result = self._keeper.with_note(result, note)
+            result = self._keeper.with_note(result, self._unsent_note())
             is_alone = not tracked.is_concurrent
             return self._keeper.wrap_result(result, is_nested=self.is_nested, is_alone=is_alone)
 
@@ -395,6 +398,9 @@ class Conversation:
                 else:
                     making = self.turn.step(name, running, *args, key=key)
                 return tracked.result_of(self._keeper.result_of(await making))
+
+    def _unsent_note(self) -> Payload | None:
+        return None if self.is_nested else self._transcript.take_unsent()
 
     async def installed_tools(self, patterns: list[str]) -> list[Json]:
         """The extensions' commands that match. A replay offers the model the same ones."""

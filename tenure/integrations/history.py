@@ -7,64 +7,47 @@ itself must not cost the conversation its past.
 
 from __future__ import annotations
 
-import inspect
 import pickle
 import re
-from asyncio import to_thread
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from copy import deepcopy
-from dataclasses import replace
 from weakref import ref
 
 from pydantic_core import to_json
 
 from tenure.integrations import cache
 from tenure.integrations.changes.seals import Seals
-from tenure.integrations.content import caption_of
+from tenure.integrations.message_edits import without_oldest
 from tenure.integrations.options import Options
-from tenure.integrations.outages import is_too_long
 from tenure.integrations.stops import plain_calls, with_plain_results
+from tenure.integrations.summaries import GONE, HEADING, count_left_out
 from tenure.integrations.transcript import (
     Dialect,
     extended,
-    is_tool,
     recall,
     rewind_notice,
-    rewind_text,
-    shown,
     without_orphans,
 )
-from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import STEP
-from tenure.kernel.results import PastTurn, text_of
+from tenure.kernel.results import PastTurn
 from tenure.turn.calls import history
-from tenure.turn.jobs import is_async
 from tenure.turn.turn import Turn
 
 CUT = "history cut"
 """The name of the step that makes a cut."""
 
-GONE = (
-    "Some earlier turns of this conversation are no longer kept, so you cannot see them. "
-    "Do not guess what was said or done in them."
-)
-"""What the model is told of turns that it would be sent, had they not been pruned or set aside."""
-
 _BYTES_PER_TOKEN = 4
 _FILE_BYTES = 1500 * _BYTES_PER_TOKEN
 _FILE_DATA = re.compile(rb"[\w+/=-]{%d,}" % _FILE_BYTES)
-_RESULT_MAX = 2000
-_SHORTEST_PIECE = 1000
 
 
 class History:
     """The part of a conversation that is sent to the model."""
 
     def __init__(self, turn: Turn, dialect: Dialect, last: int | None) -> None:
-        self._turn, self._dialect, self._last = turn, dialect, last
+        self._turn, self.dialect, self._last = turn, dialect, last
         self._notice = rewind_notice(turn.number, plain_calls(turn.kept_effects), dialect)
         self._turns: list[tuple[int, bytes]] = []
         """Each with its number. They are unpickled only to be cut."""
@@ -103,7 +86,7 @@ class History:
             goes_on = not left and (known.first, known.preface) == (self._first, self._preface_text)
         if goes_on:
             preface = old_preface
-            messages = extended(old[:], added, self._dialect, self.first_turn, preface)
+            messages = extended(old[:], added, self.dialect, self.first_turn, preface)
         else:
             kept = left or (self._unpickled() if known else added)
             messages = _shared_with(old, self._recall(preface, kept))
@@ -163,7 +146,7 @@ class History:
         self._set_messages(preface, self._recall(preface, self._unpickled()))
 
     def _recall(self, preface: list[Json], turns: list[PastTurn]) -> list[Json]:
-        return extended(preface[:], turns, self._dialect, self.first_turn, preface)
+        return extended(preface[:], turns, self.dialect, self.first_turn, preface)
 
     def _drop(self, cut: Payload) -> None:
         self._first, self.summary = max(self._first, cut["from"]), cut["summary"]
@@ -171,16 +154,16 @@ class History:
 
     def _set_messages(self, preface: list[Json], messages: list[Json]) -> None:
         self.preface = preface
-        self.messages = without_orphans(messages, preface, self._dialect) + self._notice
+        self.messages = without_orphans(messages, preface, self.dialect) + self._notice
 
     def _new_preface(self) -> list[Json]:
-        return [self._dialect.user(text, "summary")] if (text := self._preface_text) else []
+        return [self.dialect.user(text, "summary")] if (text := self._preface_text) else []
 
     @property
     def _preface_text(self) -> str:
         texts = []
         if self.summary:
-            texts.append(f"A summary of the earlier part of this conversation:\n\n{self.summary}")
+            texts.append(HEADING + self.summary)
         if len(self._turns) < self._count_asked_for():
             texts.append(GONE)
         return "\n\n".join(texts)
@@ -197,32 +180,22 @@ class History:
         turns = self._unpickled()
 
         def fits(count: int) -> bool:
-            return _tokens(recall(turns[count:], self._dialect)) <= tokens_to_keep
+            return _tokens(recall(turns[count:], self.dialect)) <= tokens_to_keep
 
         return turns[: bisect_left(range(len(turns)), True, lo=1, key=fits)]
 
-    async def summarize(
-        self, turns: list[PastTurn], summarize: Callable[[str], object] | None
-    ) -> str | None:
-        """A summary of these turns and of the summary so far."""
-        if summarize is None:
-            return self.summary
-        text = "\n\n".join(line for turn in turns for line in self._lines(turn))
-        return await _summary(summarize, self.summary, text) if text else self.summary
+    def left_out_with(self, turns: list[PastTurn], past: list[Json], now: list[Json]) -> list[Json]:
+        """The messages that a cut of these oldest turns leaves out, with their latest edits.
 
-    def _lines(self, turn: PastTurn) -> Iterator[str]:
-        if turn.kept_effects:
-            yield rewind_text(turn.kept_effects, self._dialect)
-        if not (messages := recall([replace(turn, kept_effects=[])], self._dialect)):
-            return
-        yield f"User: {caption_of(turn.inputs)}"
-        for call in filter(is_tool, turn.calls):
-            value = shown(call, self._dialect) if call.status == "done" else None
-            outcome = text_of([call.error or value])[:_RESULT_MAX]
-            yield f"Tool {call.name} ({call.status}): {outcome}"
-        said = [text for message in messages for text in self._dialect.texts(message) if text]
-        if said or turn.output is not None:
-            yield f"Assistant: {text_of([*said] or [turn.output])}"
+        The running turn began with `past`, and has made `now` of it.
+        """
+        kept = recall(self._unpickled()[len(turns) :], self.dialect) + self._notice
+        before, after = (
+            without_oldest(past, now, count_left_out(past, each, self.dialect))
+            for each in (self.messages, kept)
+        )
+        staying, preface = set(map(id, after)), [] if self.messages is past else self.preface
+        return [*preface, *(message for message in before if id(message) not in staying)]
 
 
 def _latest_cut(turns: list[PastTurn]) -> Json:
@@ -244,26 +217,6 @@ def _shared_with(old: list[Json], messages: list[Json]) -> list[Json]:
     for message in old:
         alike[to_json(message)].append(message)
     return [same.pop() if (same := alike[to_json(each)]) else each for each in messages]
-
-
-async def _summary(summarize: Callable[[str], object], so_far: str | None, text: str) -> str:
-    """Calls the summariser. Text that is too long for its model goes to it in halves."""
-    given = f"Summary of what came before: {so_far}\n\n{text}" if so_far else text
-    try:
-        made = summarize(given) if is_async(summarize) else await to_thread(summarize, given)
-        summary = await made if inspect.isawaitable(made) else made
-    except Exception as error:
-        if len(text) < _SHORTEST_PIECE or not is_too_long(error):
-            raise
-        half = len(text) // 2
-        return await _summary(
-            summarize, await _summary(summarize, so_far, text[:half]), text[half:]
-        )
-    if not isinstance(summary, str):
-        raise InvalidArgument(
-            f"summarize returned a {type(summary).__name__}.", "Return the summary as a str."
-        )
-    return summary
 
 
 async def _read_unsaved(turn: Turn) -> list[PastTurn]:

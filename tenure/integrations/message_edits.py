@@ -12,6 +12,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from difflib import SequenceMatcher
+from itertools import compress
+from operator import is_not
 from typing import NamedTuple
 
 from tenure.kernel.events import Json, Payload
@@ -29,10 +31,18 @@ class _Block(NamedTuple):
     new: list[Json]
 
 
+def begins_with(new: list[Json], old: list[Json]) -> bool:
+    """Whether one list begins with another. As in JSON, 1, 1.0 and True all differ."""
+    if new[: len(old)] != old:
+        return False
+    are_copies = list(map(is_not, old, new))
+    return digest([*compress(old, are_copies)]) == digest([*compress(new, are_copies)])
+
+
 def edits_between(old: list[Json], new: list[Json], *, has_input: bool = False) -> list[Payload]:
     """Most only add, but a hook may edit, trim or summarize. `has_input`: the last one is new."""
     size = len(old)
-    if new[:size] == old:
+    if begins_with(new, old):
         return [KEEP_ALL, {"add": new[size:]}] if len(new) > size else [KEEP_ALL]
     edits: list[Payload] = []
     for is_kept, start, stop, messages in _blocks(old, new, has_input):

@@ -77,6 +77,10 @@ class MessageLog:
         ):
             self._flush()
 
+    def latest(self) -> list[Json]:
+        """The messages as they were last given, although a replay may have written no note."""
+        return self._unwritten() if self._unwritten else self.messages
+
     def finish(self) -> None:
         """Writes the last note that a replay has passed over, if the messages differ after all."""
         if not self._is_followed:

@@ -6,7 +6,8 @@ tool's own record carries it, since no step can start after a Stop. A step follo
 then sees another state than the tool did.
 
 Changes to `deps` or the run context are in each call's result already. The record of a call that
-failed carries them too. A call that edits older messages after the Stop carries the note of that.
+failed carries them too. A call that edits older messages after the Stop carries the note of that,
+whether it succeeds or fails.
 """
 
 from __future__ import annotations
@@ -69,12 +70,12 @@ class StateKeeper:
             self._patch = patch
             await self._turn.step(_NAME, so_far)
 
-    def add_to_error(self, error: Exception, call: _TrackedCall) -> None:
-        """Attaches the state and the call's changes to its error. Call it inside the call."""
-        if self._attempt.state:
-            record = copy_of(self._turn.state.get(call.key))
-            changes = {CHANGES: record, "result": None} if record and "given" in record else None
-            vars(error)[tries.VALUE] = self.wrap_result(changes, is_nested=False, is_alone=False)
+    def add_to_error(self, error: Exception, call: _TrackedCall, note: Payload | None) -> None:
+        """Attaches the state, the call's changes and a note to its error. Call it in the call."""
+        record = copy_of(self._turn.state.get(call.key)) if self._attempt.state else None
+        changes = {CHANGES: record, "result": None} if record and "given" in record else None
+        value = self.wrap_result(self.with_note(changes, note), is_nested=False, is_alone=False)
+        vars(error)[tries.VALUE] = value
 
     def wrap_result(self, result: Json, *, is_nested: bool, is_alone: bool) -> Json:
         """Wraps a result with the state's patch, if that changed. Call it inside the call."""
@@ -87,8 +88,8 @@ class StateKeeper:
         self._carried = patch if is_due else None
         return {_CARRIED: self._stamped(patch) | {"alone": not is_due}, "result": result}
 
-    def with_note(self, result: Json, note: Payload) -> Json:
-        return {_NOTE: note | {"order": self._next_order()}, "result": result}
+    def with_note(self, result: Json, note: Payload | None) -> Json:
+        return {_NOTE: note | {"order": self._next_order()}, "result": result} if note else result
 
     def result_of(self, recorded: Json) -> Json:
         if not _carries(recorded):
@@ -156,7 +157,7 @@ def with_plain_results(turns: list[PastTurn]) -> list[PastTurn]:
 def _carried_note(turn: PastTurn) -> list[PastCall]:
     """The latest note that a call carries, as a step. It has all that the earlier ones do."""
     notes = [
-        replace(call, kind=STEP, name=NOTE, key=None, value=value[_NOTE])
+        replace(call, kind=STEP, name=NOTE, key=None, status="done", value=value[_NOTE], error=None)
         for call in turn.calls
         if _carries(value := _without(_CARRIED, call.value), _NOTE)
     ]

@@ -46,6 +46,9 @@ REWOUND = (
 BY_NODES = "$nodes"
 """Stands for the result of a call that a graph's own nodes may have run. It lists their values."""
 
+USER, ASSISTANT, TOOL_CALL, TOOL_RESULT = "User", "Assistant", "Tool call", "Tool result"
+"""Whose a line is, in the text that a summariser reads."""
+
 _FAILED_RESULT_MAX = 16 * 1024
 _OVERFLOWED_RESULT_MAX = 1024
 _EFFECTS_TOLD = 50
@@ -61,6 +64,9 @@ class Dialect(Protocol):
 
     def texts(self, message: Json) -> Iterable[str]:
         """What a model says in the message."""
+
+    def lines(self, message: Json) -> Iterable[tuple[str, str]]:
+        """What a summariser reads of the message: each part's speaker and text."""
 
     def calls(self, message: Json) -> Iterable[tuple[str, str]]:
         """The id and tool name of each call that the message asks for."""

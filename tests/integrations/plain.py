@@ -17,6 +17,9 @@ class Messages:
     def texts(self, message):
         return [message["assistant"]] if "assistant" in message else []
 
+    def lines(self, message):
+        return [(speaker.capitalize(), str(text)) for speaker, text in message.items()]
+
     def calls(self, message):
         return []
 

@@ -12,8 +12,8 @@ from tenure.host.storage import maintenance
 from tenure.integrations import cache, current_turn
 from tenure.integrations.changes.seals import Seals
 from tenure.integrations.conversation import Conversation, recording
-from tenure.integrations.history import GONE
 from tenure.integrations.options import Options
+from tenure.integrations.summaries import GONE
 from tenure.integrations.transcript import UNKNOWN
 from tenure.journal.history import HistoryReader
 from tenure.testing import throwaway

@@ -14,7 +14,7 @@ from tenure.host.settings import Settings
 from tenure.host.storage import maintenance
 from tenure.integrations import current_turn
 from tenure.integrations.chat import Chat
-from tenure.integrations.history import GONE
+from tenure.integrations.summaries import GONE
 from tenure.integrations.transcript import NOT_STARTED, TOO_LONG, UNKNOWN
 from tenure.testing import crash_at_every_call, throwaway
 from tests.integrations.differential import World, see_through

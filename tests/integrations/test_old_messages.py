@@ -2,11 +2,13 @@
 
 import asyncio
 import re
+from copy import deepcopy
 
 import pytest
 
 import tenure
 from tenure.integrations import current_turn
+from tenure.integrations.changes.seals import Seals
 from tenure.integrations.message_edits import edited, edits_between, without_oldest
 from tenure.testing import throwaway
 from tests.integrations.frameworks import langchain_model, openai_model, pydantic_model
@@ -29,6 +31,10 @@ async def until_stopped():
         await eventually(lambda: current_turn().session_id not in working)
 
 
+def blanked(text):
+    return text.replace("secret", "blank") if does("redact") else text
+
+
 def pydantic_ai(url, **options):
     from pydantic_ai import Agent, ModelRetry, RunContext
     from pydantic_ai.capabilities import ProcessHistory
@@ -39,6 +45,8 @@ def pydantic_ai(url, **options):
         for part in (part for message in messages[:-1] for part in message.parts):
             if does("hook") and part.part_kind in ("user-prompt", "tool-return"):
                 part.content += "~"
+            if isinstance(getattr(part, "content", None), str):
+                part.content = blanked(part.content)
         return messages
 
     async def work(ctx: RunContext) -> str:
@@ -52,6 +60,8 @@ def pydantic_ai(url, **options):
             del ctx.messages[1]
         if does("raise"):
             raise ModelRetry("No.")
+        if does("crash"):
+            raise ValueError("No.")
         return "worked"
 
     hooks = [ProcessHistory(hook)]
@@ -95,6 +105,7 @@ def langgraph(url, **options):
         for message in state["messages"][:-1]:
             if does("hook") and message.type in ("human", "tool"):
                 message.content += "~"
+            message.content = blanked(message.content)
 
     async def work(runtime: ToolRuntime):
         """Works."""
@@ -102,8 +113,11 @@ def langgraph(url, **options):
         messages = runtime.state["messages"]
         if does("edit"):
             messages[0].content += "+"
+        if does("crash"):
+            raise ValueError("No.")
         gone = [messages[3]] if does("remove") else [messages[1]] if does("orphan") else []
         answer = ToolMessage("worked", tool_call_id=runtime.tool_call_id, artifact="private")
+        answer.status = "error" if does("raise") else "success"
         return Command(update={"messages": [*(RemoveMessage(each.id) for each in gone), answer]})
 
     graph = create_agent(langchain_model(url), [work], system_prompt="Be brief.", middleware=[hook])
@@ -227,6 +241,135 @@ async def test_a_tool_that_ends_after_a_stop_keeps_its_edits(build, model):
         await session.result(receipt.input_id)
     assert users(model) == ["1+", "2", "3"] and "Answer 1." not in str(model.heard())
     assert [text for role, text in model.heard() if role == "tool"] == ["worked"] * 3
+
+
+@pytest.mark.parametrize("ending", ["remove raise", "crash"])
+@pytest.mark.parametrize("build", WITH_EDITING_TOOLS)
+async def test_a_tool_that_fails_after_a_stop_keeps_its_edits(build, model, ending):
+    async with throwaway(build(model.url)) as runtime:
+        await output_of(session := runtime.session(), "1")
+        await session.send(f"2 edit slowly {ending}")
+        await eventually(lambda: session.id in working)
+        receipt = await session.send("3", policy="interrupt")
+        working.remove(session.id)
+        await session.result(receipt.input_id)
+    assert users(model) == ["1+", "2", "3"]
+    assert ("Answer 1." in str(model.heard())) == (ending == "crash")
+    assert [text for role, text in model.heard() if role == "tool"][1].startswith("It failed")
+
+
+@pytest.mark.parametrize("build", WITH_EDITING_TOOLS)
+async def test_a_turn_that_a_tools_error_fails_keeps_that_tools_edits(build, model):
+    async with throwaway(build(model.url)) as runtime:
+        await output_of(session := runtime.session(), "1")
+        assert (await outcome_of(session, "2 edit crash")).outcome == "failed"
+        await output_of(session, "3")
+    assert users(model) == ["1+", "2", "3"]
+
+
+@pytest.mark.parametrize("cut_by", ["the model", "max_history_tokens"])
+@pytest.mark.parametrize("build", WITH_EDITING_TOOLS)
+async def test_a_summariser_reads_nothing_that_was_blanked_or_removed(build, model, cut_by):
+    read, options = [], {} if cut_by == "the model" else {cut_by: 3000}
+
+    def summarize(text):
+        read.append(text)
+        return f"secret {len(read)}"
+
+    # The model refuses the very turn that edits. The limit is checked as the next one begins.
+    model.window = 10**6 if options else 15_000
+    texts = [f"1 secret{FILLER * 2}", "2 remove", f"3 redact{FILLER * 6}", f"4 redact{FILLER * 6}"]
+    async with throwaway(build(model.url, summarize=summarize, **options)) as runtime:
+        session = runtime.session()
+        for text in (*texts, "5"):
+            await output_of(session, text)
+    assert read[0].startswith("User: 1 blank") and "Tool result: worked" in read[0]
+    assert read[1].startswith("Summary of what came before: blank 1\n\n")
+    assert "secret" not in str(read) and "Answer 1." not in str(read)
+
+
+@pytest.mark.parametrize("build", ALL)
+async def test_a_summariser_is_given_a_files_name_and_not_its_data(build, model):
+    read = []
+    model.script = lambda messages: "Fine."
+    agent = build(model.url, max_history_tokens=1, summarize=lambda text: read.append(text) or "S")
+    async with throwaway(agent) as runtime:
+        file = tenure.File(b"%PDF", "application/pdf", name="bill.pdf")
+        await output_of(session := runtime.session(), ["Look.", file])
+        await output_of(session, "2")
+    assert read == ["User: Look.\n[bill.pdf]\n\nAssistant: Fine."]
+
+
+def set_in_place(holder, value):
+    holder["marks"]["seen"] = value
+
+
+def set_with_its_dict(holder, value):
+    holder["marks"] = {"seen": value}
+
+
+def marking_pydantic_ai(url, mark):
+    from pydantic_ai import Agent
+    from pydantic_ai.capabilities import ProcessHistory
+
+    from tenure.integrations.pydantic_ai import durable
+
+    def hook(messages):
+        messages[0].metadata = messages[0].metadata or {}
+        mark(messages[0].metadata)
+        return messages
+
+    return durable(Agent(pydantic_model(url), capabilities=[ProcessHistory(hook)]))
+
+
+def marking_node(url, mark):
+    return marking_graph(lambda state: mark(state["messages"][0].additional_kwargs))
+
+
+def marking_copy(url, mark):
+    def node(state):
+        first, *rest = deepcopy(state["messages"])
+        mark(first.additional_kwargs)
+        return {"messages": [first, *rest]}
+
+    return marking_graph(node)
+
+
+def marking_graph(node):
+    from langgraph.graph import START, MessagesState, StateGraph
+
+    from tenure.integrations.langgraph import durable
+
+    graph = StateGraph(MessagesState).add_node("mark", node).add_edge(START, "mark").compile()
+    return durable(graph, step_nodes=["mark"])
+
+
+@pytest.mark.parametrize("change", [set_in_place, set_with_its_dict])
+@pytest.mark.parametrize("build", [marking_pydantic_ai, marking_node, marking_copy])
+async def test_an_edit_from_1_to_true_or_1_0_is_recorded(build, model, change):
+    seen, values = {}, {"b": 1, "c": True, "d": 1.0}
+
+    def mark(holder):
+        text = current_turn().text
+        seen[text] = repr(holder.setdefault("marks", {"seen": None})["seen"])
+        if text in values:
+            change(holder, values[text])
+
+    model.script = lambda messages: "Fine."
+    async with throwaway(build(model.url, mark)) as runtime:
+        session = runtime.session()
+        for text in "abcde":
+            await output_of(session, text)
+        await output_of(await session.fork(), "f")
+    assert [seen[text] for text in "cdef"] == ["1", "True", "1.0", "1.0"]
+
+
+def test_items_that_have_true_for_1_do_not_begin_with_the_past():
+    seals, past = Seals(), [{"role": "user"}, {"marks": [1]}]
+    for _ in ("unloaded", "loaded"):
+        assert seals.is_start_of([{"role": "user"}, {"marks": [1]}, {}], past)
+        assert not seals.is_start_of([{"role": "user"}, {"marks": [True]}, {}], past)
+        seals.load(past, deepcopy)
 
 
 @pytest.mark.parametrize("build", WITH_EDITING_TOOLS)

@@ -75,7 +75,7 @@ async def test_a_summariser_is_given_a_tools_result_as_the_model_was(build, mode
     async with throwaway(build(model.url, [look], **options)) as runtime:
         await output_of(session := runtime.session(), "a")
         await output_of(session, "b")
-    assert texts == ["User: a\n\nTool look (done): seen\n\nAssistant: Fine."]
+    assert texts == ["User: a\n\nTool call: look({})\n\nTool result: seen\n\nAssistant: Fine."]
 
 
 async def test_a_graphs_state_goes_back():

@@ -2,7 +2,7 @@
 
 A *seal* holds each dict, list and set in a value beside a shallow copy of it. Comparing the two
 runs in C, and passes over all that is still the same object. It takes 1, 1.0 and True for the same,
-so a message in which one has taken another's place is loaded again for the next turn.
+so each number, and whatever holds one, must also be the very object that it was.
 """
 
 from __future__ import annotations
@@ -12,21 +12,61 @@ from dataclasses import is_dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
-from operator import getitem, is_, itemgetter
-from typing import Any, TypeAlias
+from operator import getitem, is_
+from typing import Any
 
 from pydantic import BaseModel
 
 from tenure.kernel.events import Json
 from tenure.values.data import SCALARS
+from tenure.values.objects import is_same
 
 _IMMUTABLE = SCALARS | {bytes, date, datetime, timedelta, Decimal}
 _EMPTY: dict[type, Any] = {dict: {}, list: [], set: set()}
 _PARTS_MAX = 100_000
 """A value with more is not sealed. This also ends the walk through one that contains itself."""
 
-_Number: TypeAlias = tuple[Any, Any, float]
-"""A dict or a list, a key in it, and the number that was there."""
+
+class _Numbers:
+    """The places of some values' numbers, and of all that holds one, with what was there."""
+
+    __slots__ = ("_items", "_keys", "_parts")
+
+    def __init__(self) -> None:
+        self._parts: list[Any] = []
+        self._keys: list[Any] = []
+        self._items: list[Any] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    def add(self, value: Any) -> bool:
+        """Adds the places in a value that can be sealed, and says whether it has any number."""
+        cls: Any = type(value)
+        if cls in _IMMUTABLE:
+            return cls in (int, float, bool)
+        count = len(self._items)
+        if cls is dict or cls is list:
+            for key, item in list(value.items() if cls is dict else enumerate(value)):
+                if item is not None and type(item) is not str and self.add(item):
+                    self._parts.append(value)
+                    self._keys.append(key)
+                    self._items.append(item)
+            return len(self._items) > count
+        holders = _holders_of(cls)
+        inside = value if holders is None else [getattr(value, name) for name in holders]
+        return sum(map(self.add, inside)) > 0
+
+    def extend(self, other: _Numbers) -> None:
+        self._parts += other._parts
+        self._keys += other._keys
+        self._items += other._items
+
+    def are_in_place(self) -> bool:
+        try:
+            return all(map(is_, map(getitem, self._parts, self._keys), self._items))
+        except LookupError:
+            return False
 
 
 class Seal:
@@ -37,10 +77,10 @@ class Seal:
     def __init__(self, value: object, data: Json, parts: list[Any]) -> None:
         self.value, self.data, self.parts = value, data, parts
         self.copies = [part.copy() if part else _EMPTY[type(part)] for part in parts]
-        self.numbers: list[_Number] | None = None
+        self.numbers = _Numbers()
 
     def is_intact(self) -> bool:
-        return _are_equal(self.parts, self.copies)
+        return _are_equal(self.parts, self.copies) and self.numbers.are_in_place()
 
 
 class Seals:
@@ -56,13 +96,8 @@ class Seals:
     def load(self, data: list[Json], load: Callable[[list[Json]], list[Any]]) -> list[Any]:
         """The messages that `data` stands for, sealed. `load` must share nothing with its input."""
         by_data: dict[int, Seal] = {}
-        is_whole = _starts_with(data, self._data) and _are_equal(self._parts, self._copies)
-        if not (is_whole and _are_in_place(self._numbers)):
-            by_data = {
-                id(seal.data): seal
-                for seal in self._loaded.values()
-                if seal.is_intact() and _are_in_place(seal.numbers or [])
-            }
+        if not (starts_with(data, self._data) and self._is_whole()):
+            by_data = {id(seal.data): seal for seal in self._loaded.values() if seal.is_intact()}
             self._forget_loaded()
         values, rest = self._values[:], data[len(self._data) :]
         found = [by_data.pop(id(each), None) for each in rest]
@@ -80,7 +115,11 @@ class Seals:
         self._data: list[Json] = []
         self._parts: list[Any] = []
         self._copies: list[Any] = []
-        self._numbers: list[_Number] = []
+        self._numbers = _Numbers()
+        self._with_numbers: list[int] = []
+
+    def _is_whole(self) -> bool:
+        return _are_equal(self._parts, self._copies) and self._numbers.are_in_place()
 
     def _hold(self, seal: Seal) -> None:
         self._loaded[id(seal.value)] = seal
@@ -88,9 +127,16 @@ class Seals:
         self._data.append(seal.data)
         self._parts += seal.parts
         self._copies += seal.copies
-        if seal.numbers is None:
-            seal.numbers = _numbers_in(seal.parts)
-        self._numbers += seal.numbers
+        self._numbers.extend(seal.numbers)
+        if seal.numbers:
+            self._with_numbers.append(len(self._data) - 1)
+
+    def is_start_of(self, messages: list[Json], data: list[Json]) -> bool:
+        """Whether the messages begin with `data`, as JSON has it. It is quick if that is loaded."""
+        count = len(self._data) if starts_with(data, self._data) else 0
+        places = [*(self._with_numbers if count else ()), *range(count, len(data))]
+        is_equal = messages[: len(data)] == data
+        return is_equal and all(is_same(data[at], messages[at]) for at in places)
 
     def forget_dumped(self) -> None:
         self._dumped = {}
@@ -112,8 +158,8 @@ class Seals:
     def _check(self, values: list[Any]) -> tuple[int, dict[int, Seal]]:
         """Counts the loaded values if they all come first, unchanged. It gives the rest's seals."""
         loaded, dumped = self._loaded, self._dumped
-        is_whole = _are_equal(self._parts, self._copies)
-        count = len(self._values) if is_whole and _starts_with(values, self._values) else 0
+        is_whole = self._is_whole()
+        count = len(self._values) if is_whole and starts_with(values, self._values) else 0
         return count, {
             key: seal
             for key in map(id, values[count:])
@@ -145,7 +191,8 @@ class _SameParts:
         return len(parts := self.copy()) == len(copy) and all(map(is_, parts, copy))
 
 
-def _starts_with(values: list[Any], first: list[Any]) -> bool:
+def starts_with(values: list[Any], first: list[Any]) -> bool:
+    """Whether the values begin with those very objects."""
     return len(values) >= len(first) and all(map(is_, values, first))
 
 
@@ -156,24 +203,6 @@ def _are_equal(parts: list[Any], copies: list[Any]) -> bool:
         return False
 
 
-def _numbers_in(parts: list[Any]) -> list[_Number]:
-    return [
-        (part, key, each)
-        for part in parts
-        if type(part) in (dict, list)
-        for key, each in (part.items() if type(part) is dict else enumerate(part))
-        if type(each) in (int, float, bool)
-    ]
-
-
-def _are_in_place(numbers: list[_Number]) -> bool:
-    parts, keys, values = (map(itemgetter(at), numbers) for at in range(3))
-    try:
-        return all(map(is_, map(getitem, parts, keys), values))
-    except LookupError:
-        return False
-
-
 def sealed(value: object, data: Json) -> Seal | None:
     """A seal on the value, if it can have one."""
     classes: set[type] = set()
@@ -181,7 +210,9 @@ def sealed(value: object, data: Json) -> Seal | None:
         return None
     if any(map(_is_validated, classes)):
         parts.append(_SameParts(value))
-    return Seal(value, data, parts)
+    seal = Seal(value, data, parts)
+    seal.numbers.add(value)
+    return seal
 
 
 @lru_cache(maxsize=4096)

@@ -26,6 +26,7 @@ from tenure.integrations import tokens
 from tenure.integrations.changes.tracker import PREFIX
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import current_conversation
+from tenure.integrations.failures import Failed
 from tenure.integrations.langgraph import threads, upgrade, values
 from tenure.integrations.langgraph.edits import _Edits, fields_of, messages_in
 from tenure.integrations.langgraph.interrupts import Write, _Questions
@@ -96,6 +97,7 @@ class _Call:
                 await self._take_extras()
                 raise
             extras = await self._take_extras()
+            await self._note_edits(extras.get("edits", []))
             if values.is_interrupt(outcome):
                 await upgrade.read_notes(self.conversation)
                 await self._questions.ask(outcome)
@@ -167,8 +169,10 @@ class _Call:
                 self.interrupted(self._edits)
             else:
                 extras = {"writes": values.dump(writes)}
-        except Exception:
-            self._leave_extras(self._edits, {"finished": carried, "tokens": self.running.tokens})
+        except Exception as error:
+            edits = self._leave_extras(self._edits, extras | {"tokens": self.running.tokens})
+            if self.updates_state:
+                await self._note_early(error.value if isinstance(error, Failed) else None, edits)
             raise
         tokens.trace(self.running.tokens)
         used = {} if self.counts_tokens else self.running.tokens
@@ -184,11 +188,16 @@ class _Call:
         return [(graph.name, graph.keys) for graph in self.scope.persistent] == [(OUTERMOST, None)]
 
     async def _note_early(self, outcome: Json, edits: list[Payload]) -> None:
-        if self.scope.note_early and self._is_outermost:
+        if self.scope.early_notes and self._is_outermost:
             messages = self.scope.persistent[0].read().get("messages")
-            has_edits = any(_Edits.channel_of(edit) == "messages" for edit in edits)
-            output = values.load(outcome, self._known)
-            await self.scope.note_early(messages, output, not self.is_tool, has_edits)
+            output, has_edits = values.load(outcome, self._known), _has_message_edits(edits)
+            await self.scope.early_notes.add(messages, output, not self.is_tool, has_edits)
+
+    async def _note_edits(self, edits: list[Payload]) -> None:
+        """For a call that has not noted its edits early, such as a step or an edge."""
+        is_due = _has_message_edits(edits) and not (self.updates_state and self._is_outermost)
+        if self.scope.early_notes and is_due:
+            await self.scope.early_notes.write()
 
     def _for_a_stop(self, outcome: Json, state: Any, edits: list[Payload]) -> Json:
         """Adds to an outcome what `memory` needs of it if the turn is stopped."""
@@ -264,6 +273,10 @@ class _Task(_Call):
     async def run(self, state: Any, config: RunnableConfig) -> Any:
         work: Callable[[], Awaitable[Any]] = self._function
         return await (work() if is_async_callable(work) else threads.in_thread(work))
+
+
+def _has_message_edits(edits: list[Payload]) -> bool:
+    return any(_Edits.channel_of(edit) == "messages" for edit in edits)
 
 
 def _start_task(fn: Callable[..., Any], given: Any, *, callbacks: object, **policies: Any) -> Any:

@@ -13,7 +13,7 @@ from uuid import uuid4
 from langchain_core.messages import BaseMessage
 
 from tenure.integrations.changes.edits import Difference, Replayer
-from tenure.integrations.changes.seals import Seal, Seals, sealed
+from tenure.integrations.changes.seals import Seal, Seals, sealed, starts_with
 from tenure.integrations.changes.shapes import Shape, completed, snapshot
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Payload
@@ -27,7 +27,8 @@ class _Edits:
 
     def __init__(self, state: Any, untracked: Collection[str], seals: Seals) -> None:
         self._state, self._roots = state, _roots(state, untracked)
-        self._intact = partial(seals.intact, messages_in(state) or [])
+        self._messages = messages_in(state) or []
+        self._intact = partial(seals.intact, self._messages) if self._messages else dict
         self._of_noted = self._intact()
         self._of_rest = _seal_rest(fields_of(state).get("messages"), self._of_noted)
         self._sealed = self._of_noted | {id(seal.value): seal for seal in self._of_rest}
@@ -59,6 +60,7 @@ class _Edits:
     def _is_unchanged(self) -> bool:
         """Whether the seals show that nothing has changed. Without any, it is not known."""
         is_intact = self._sealed and all(map(Seal.is_intact, self._of_rest))
+        is_intact = is_intact and starts_with(messages_in(self._state) or [], self._messages)
         if not (is_intact and self._intact() == self._of_noted):
             return False
         return not any(_between(self._before, snapshot(self._roots, self._sealed)))

@@ -138,9 +138,9 @@ class _Run:
         apart = ["messages", _STRUCTURED] if self._is_chat else [_STRUCTURED]
         kept = memory._GraphState(self._graph, conversation, apart)
         state = kept.load() | kept.written_by_client()
-        scope = here()
+        scope, early_notes = here(), EarlyNotes(conversation, self._dump)
         if self._is_chat and not conversation.is_format_1:
-            scope = replace(scope, note_early=EarlyNotes(conversation, self._dump).write)
+            scope = replace(scope, early_notes=early_notes)
         recorder = _Recorder(self._graph, scope, f"{turn.session_id}/{self._id}", OUTERMOST)
         twin, given = recorder.copy(self._steered), recorder.input(self._input(state))
         thread: RunnableConfig = {"configurable": {"thread_id": turn.session_id}}
@@ -155,6 +155,7 @@ class _Run:
                     await kept.record(state)
                     if self._is_chat and "messages" in state:
                         noted = len(state["messages"])
+                        early_notes.follow(state["messages"])
                         await upgrade.note(conversation, partial(self._dump, state["messages"]))
         if self._is_chat and (conversation.is_format_1 or len(state["messages"]) != noted):
             await self._note_afresh(state["messages"])

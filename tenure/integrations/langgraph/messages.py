@@ -21,11 +21,19 @@ from langgraph.graph.message import add_messages
 from langgraph.pregel._messages import ensure_message_ids
 from langgraph.types import Command
 
-from tenure.integrations.content import Content
+from tenure.integrations.content import Content, words_of
 from tenure.integrations.langgraph import values
-from tenure.integrations.transcript import BY_NODES, UNKNOWN, is_tool
+from tenure.integrations.transcript import (
+    ASSISTANT,
+    BY_NODES,
+    TOOL_CALL,
+    TOOL_RESULT,
+    UNKNOWN,
+    USER,
+    is_tool,
+)
 from tenure.kernel.events import Json
-from tenure.kernel.results import PastCall
+from tenure.kernel.results import PastCall, text_of
 from tenure.values.files import File
 
 
@@ -52,6 +60,17 @@ class _Messages:
     def texts(self, message: Json) -> Iterator[str]:
         if isinstance(loaded := as_message(values.load(message)), AIMessage):
             yield str(loaded.text)
+
+    def lines(self, message: Json) -> Iterator[tuple[str, str]]:
+        match as_message(values.load(message)):
+            case AIMessage() as answer:
+                yield ASSISTANT, str(answer.text)
+                for call in answer.tool_calls:
+                    yield TOOL_CALL, f"{call['name']}({text_of([values.dump(call['args'])])})"
+            case ToolMessage(content=content):
+                yield TOOL_RESULT, words_of(content)
+            case BaseMessage(type=kind, content=content):
+                yield "System" if kind == "system" else USER, words_of(content)
 
     def calls(self, message: Json) -> Iterator[tuple[str, str]]:
         fields = _fields(message)

@@ -11,16 +11,16 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from langchain_core.messages import ToolMessage
 from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel
-from langgraph.types import Command
 
 from tenure.integrations.conversation import current_conversation
 from tenure.integrations.langgraph import values
 from tenure.integrations.langgraph.edits import _Edits
 from tenure.integrations.langgraph.scope import OUTERMOST
+from tenure.integrations.message_edits import begins_with
 from tenure.kernel.events import Json, Payload
+from tenure.kernel.identity import digest
 from tenure.kernel.model import EFFECT, STEP
 from tenure.kernel.results import PastCall, PastTurn
 from tenure.turn.turn import Turn
@@ -38,7 +38,8 @@ class _Progress:
 
     async def record(self, turn: Turn, new: Payload) -> None:
         old, self.channels = self.channels, new
-        changes = {k: _change(old.get(k), v) for k, v in new.items() if k not in old or old[k] != v}
+        changed = (key for key in new if key not in old or digest(new[key]) != digest(old[key]))
+        changes = {key: _change(old.get(key), new[key]) for key in changed}
 
         async def progress() -> Json:
             return changes
@@ -62,7 +63,7 @@ class _Progress:
             edits = [edit for edit in call["edits"] if _Edits.channel_of(edit) in specs]
             _Edits.apply(state, (), edits)
         for call in self.calls:
-            for key, update in updates_in(values.load(call["output"]), call["is_node"]):
+            for key, update in values.updates_in(values.load(call["output"]), call["is_node"]):
                 is_reached = call["keys"] is None or key in call["keys"]
                 if is_reached and isinstance(spec := specs.get(key), BaseChannel):
                     channel = spec.from_checkpoint(state.get(key, MISSING))
@@ -97,7 +98,7 @@ def read(turn: PastTurn) -> Iterator[tuple[str, Payload, bool]]:
 
 
 def _change(old: Json, new: Json) -> Payload:
-    grew = isinstance(old, list) and isinstance(new, list) and new[: len(old)] == old
+    grew = isinstance(old, list) and isinstance(new, list) and begins_with(new, old)
     return {"from": len(old), "add": new[len(old) :]} if grew else {"set": new}
 
 
@@ -106,13 +107,3 @@ def _is_outer(call: PastCall) -> bool:
     if isinstance(call.key, str):
         return call.key[8:9] != "/"
     return call.kind == EFFECT and isinstance(call.key, list) and isinstance(call.key[0], list)
-
-
-def updates_in(output: Any, is_node: bool) -> Iterator[tuple[str, Any]]:
-    for each in output if isinstance(output, list) else [output]:
-        if isinstance(each, Command):
-            yield from each._update_as_tuples()
-        elif isinstance(each, ToolMessage):
-            yield "messages", [each]
-        elif is_node and isinstance(each, dict):
-            yield from each.items()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
 from tenure.integrations.conversation import Conversation
+from tenure.integrations.langgraph.early_notes import EarlyNotes
 from tenure.kernel.events import Amounts, Json
 from tenure.kernel.identity import digest
 
@@ -66,8 +67,8 @@ class _Scope:
     """The graphs that an update from here will reach."""
     editing: list[Any] = field(default_factory=list)
     """The calls that are under way side by side, and can change the state in place."""
-    note_early: Callable[[Any, Any, bool, bool], Awaitable[None]] | None = None
-    """`EarlyNotes.write`, if the outermost graph has a conversation."""
+    early_notes: EarlyNotes | None = None
+    """If the outermost graph has a conversation."""
     _numbers: Iterator[int] = field(default_factory=count)
 
     def at(self, step: Json) -> _Scope:

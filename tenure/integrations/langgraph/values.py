@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from base64 import b64decode, b64encode
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import compress
+from operator import is_not
 from typing import Any
 from uuid import uuid4
 
@@ -19,6 +22,7 @@ from tenure.integrations.langgraph import sends
 from tenure.integrations.packing import pack, unpack
 from tenure.kernel.events import Json
 from tenure.values.data import SCALARS
+from tenure.values.objects import is_same
 
 INTERRUPT, PARENT_COMMAND = "$interrupt", "$parent_command"
 KEPT = "$kept"
@@ -34,7 +38,7 @@ def dump(value: Any, known: list[Any] | None = None) -> Json:
     if value is None or type(value) in (str, int, bool):
         return value
     if type(value) is list:
-        if known and value[: len(known)] == known:
+        if known and _begins_with(value, known):
             return {_KIND: "known and", "value": dump(value[len(known) :])}
         return [dump(each, known) for each in value]
     if type(value) is dict and all(type(key) is str and key not in _RESERVED for key in value):
@@ -55,6 +59,12 @@ def dump(value: Any, known: list[Any] | None = None) -> Json:
     if isinstance(value, Overwrite):
         return {_KIND: "overwrite", "value": dump(value.value, known)}
     return _other(value)
+
+
+def _begins_with(value: list[Any], known: list[Any]) -> bool:
+    """A copy of a message is equal to it also if True has taken the place of 1."""
+    copies = compress(zip(known, value, strict=False), map(is_not, known, value))
+    return value[: len(known)] == known and all(is_same(*pair) for pair in copies)
 
 
 def _other(value: Any) -> Json:
@@ -115,3 +125,13 @@ def tool_output(id: str, tool: str, output: Any) -> Any:
         return output
     content = output if isinstance(output, str) else to_json(output).decode()
     return ToolMessage(content, tool_call_id=id, name=tool)
+
+
+def updates_in(output: Any, is_node: bool) -> Iterator[tuple[str, Any]]:
+    for each in output if isinstance(output, list) else [output]:
+        if isinstance(each, Command):
+            yield from each._update_as_tuples()
+        elif isinstance(each, ToolMessage):
+            yield "messages", [each]
+        elif is_node and isinstance(each, dict):
+            yield from each.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Collection
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import agents as sdk
 
@@ -67,7 +67,7 @@ def durable(
                 first, input = _first(start, agent), _input(conversation)
                 result = await driver.to_the_end(first, input, context=given, **keywords)
                 _release_checked(run, result)
-                await conversation.note(lambda: run.steered(_items(result, conversation.past)))
+                await conversation.note(lambda: run.steered(_items(result, conversation)))
         return result.final_output
 
     return answer
@@ -96,9 +96,10 @@ def _copied(data: Json) -> Json:
     return list(map(_copied, data)) if isinstance(data, list) else data
 
 
-def _items(result: sdk.RunResult, past: list[Json]) -> list[Json]:
+def _items(result: sdk.RunResult, conversation: Conversation) -> list[Json]:
     """The conversation after the run. The SDK would copy the past, although it is unchanged."""
-    if not past or result.input[: len(past)] != past:
+    past, given = conversation.past, cast(list[Json], result.input)
+    if not (past and conversation.seals.is_start_of(given, past)):
         return result.to_input_list(mode="normalized")
     rest = copy(result)
     rest.input = result.input[len(past) :]

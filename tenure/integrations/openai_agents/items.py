@@ -10,9 +10,9 @@ import agents as sdk
 from openai.types.responses import ResponseFunctionToolCall
 from pydantic_core import from_json
 
-from tenure.integrations.content import Content
+from tenure.integrations.content import Content, words_of
 from tenure.integrations.packing import pack, unpack
-from tenure.integrations.transcript import NOT_STARTED, UNKNOWN, is_tool
+from tenure.integrations.transcript import NOT_STARTED, TOOL_CALL, TOOL_RESULT, UNKNOWN, is_tool
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.kernel.results import PastCall
@@ -42,6 +42,14 @@ class _Items:
     def texts(self, message: Json) -> Iterator[str]:
         if message.get("role") == "assistant" and isinstance(message["content"], list):
             yield from (part.get("text", "") for part in message["content"])
+
+    def lines(self, message: Json) -> Iterator[tuple[str, str]]:
+        if "role" in message:
+            yield message["role"].capitalize(), words_of(message.get("content"))
+        if message.get("type") in (*_CALLS, "mcp_call"):
+            yield TOOL_CALL, f"{message['name']}({message.get('arguments', message.get('input'))})"
+        if "output" in message:
+            yield TOOL_RESULT, words_of(message["output"])
 
     def calls(self, message: Json) -> Iterator[tuple[str, str]]:
         if message.get("type") in _CALLS:

@@ -89,7 +89,7 @@ class _Model(sdk.Model):
         run, conversation = current.get(), current_conversation()
         items = await _steered(input)
         past = conversation.past  # Two notes need then not compare it again.
-        noted = past + items[len(past) :] if items[: len(past)] == past else items
+        noted = past + items[len(past) :] if conversation.seals.is_start_of(items, past) else items
         await conversation.note(lambda: noted)
 
         async def ask() -> Json:

@@ -12,14 +12,15 @@ import pydantic_ai as ai
 from pydantic_ai import models
 from pydantic_core import to_json
 
-from tenure.integrations.content import Content
+from tenure.integrations.content import Content, words_of
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.pydantic_ai import outcomes
-from tenure.integrations.transcript import is_tool
+from tenure.integrations.transcript import ASSISTANT, TOOL_CALL, TOOL_RESULT, USER, is_tool
 from tenure.kernel.errors import UnsupportedCapability
 from tenure.kernel.events import Json
-from tenure.kernel.results import PastCall
+from tenure.kernel.identity import digest
+from tenure.kernel.results import PastCall, text_of
 from tenure.values.data import copy_of
 from tenure.values.files import File
 
@@ -118,7 +119,7 @@ def _unmerged(messages: list[Json], past: list[Json]) -> list[Json]:
         parts = iter(message["parts"])
         for each in run:
             own = list(islice(parts, len(each["parts"])))
-            split.append(each if own == each["parts"] else each | {"parts": own})
+            split.append(each if digest(own) == digest(each["parts"]) else each | {"parts": own})
     return split
 
 
@@ -206,6 +207,17 @@ class _Messages:
 
     def texts(self, message: Json) -> Iterator[str]:
         return (part["content"] for part in message["parts"] if part["part_kind"] == "text")
+
+    def lines(self, message: Json) -> Iterator[tuple[str, str]]:
+        for part in message["parts"]:
+            if part["part_kind"] == "user-prompt":
+                yield USER, words_of(part["content"])
+            elif part["part_kind"] in ("text", "compaction"):
+                yield ASSISTANT, words_of(part["content"])
+            elif part["part_kind"] == "tool-call":
+                yield TOOL_CALL, f"{part['tool_name']}({text_of([part['args'] or {}])})"
+            elif message["kind"] == "request" and part.get("tool_name") and "content" in part:
+                yield TOOL_RESULT, text_of([part["content"]])
 
     def calls(self, message: Json) -> Iterator[tuple[str, str]]:
         for part in message["parts"]:
