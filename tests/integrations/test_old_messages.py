@@ -3,12 +3,13 @@
 import asyncio
 import re
 from copy import deepcopy
+from typing import Annotated, TypedDict
 
 import pytest
 
 import tenure
 from tenure.integrations import current_turn
-from tenure.integrations.changes.seals import Seals
+from tenure.integrations.changes import seals
 from tenure.integrations.message_edits import edited, edits_between, without_oldest
 from tenure.testing import throwaway
 from tests.integrations.frameworks import langchain_model, openai_model, pydantic_model
@@ -335,23 +336,70 @@ def marking_copy(url, mark):
     return marking_graph(node)
 
 
-def marking_graph(node):
+def marking_edge(url, mark):
+    return marking_graph(edge=lambda state: mark(state["messages"][0].additional_kwargs))
+
+
+def marking_reducer(url, mark):
+    from langgraph.graph import add_messages
+
+    def reducer(old, new):
+        if old and isinstance(new, tuple):
+            mark(old[0].additional_kwargs)
+        return add_messages(old, new)
+
+    class State(TypedDict):
+        messages: Annotated[list, reducer]
+
+    return marking_graph(lambda state: {"messages": ("ai", "Fine.")}, state=State)
+
+
+def marking_wrapper(url, mark):
+    from langchain_core.messages import AIMessage, ToolMessage
     from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.prebuilt import ToolNode
 
     from tenure.integrations.langgraph import durable
 
-    graph = StateGraph(MessagesState).add_node("mark", node).add_edge(START, "mark").compile()
-    return durable(graph, step_nodes=["mark"])
+    def ask(state):
+        return {"messages": [AIMessage("", tool_calls=[{"name": "work", "args": {}, "id": "a"}])]}
+
+    async def wrapper(request, execute):
+        mark(request.state["messages"][0].additional_kwargs)
+        return ToolMessage("No.", tool_call_id="a")
+
+    graph = StateGraph(MessagesState).add_sequence([ask, ToolNode([], awrap_tool_call=wrapper)])
+    return durable(graph.add_edge(START, "ask").compile(), step_nodes=["ask"])
+
+
+def marking_graph(node=lambda state: None, edge=lambda state: None, state=None):
+    from langgraph.graph import END, START, MessagesState, StateGraph
+
+    from tenure.integrations.langgraph import durable
+
+    graph = StateGraph(state or MessagesState).add_node("mark", node).add_edge(START, "mark")
+    graph.add_conditional_edges("mark", lambda state: edge(state) or END)
+    return durable(graph.compile(), step_nodes=["mark"])
 
 
 @pytest.mark.parametrize("change", [set_in_place, set_with_its_dict])
-@pytest.mark.parametrize("build", [marking_pydantic_ai, marking_node, marking_copy])
+@pytest.mark.parametrize(
+    "build",
+    [
+        marking_pydantic_ai,
+        marking_node,
+        marking_copy,
+        marking_edge,
+        marking_reducer,
+        marking_wrapper,
+    ],
+)
 async def test_an_edit_from_1_to_true_or_1_0_is_recorded(build, model, change):
     seen, values = {}, {"b": 1, "c": True, "d": 1.0}
 
     def mark(holder):
         text = current_turn().text
-        seen[text] = repr(holder.setdefault("marks", {"seen": None})["seen"])
+        seen.setdefault(text, repr(holder.setdefault("marks", {"seen": None})["seen"]))
         if text in values:
             change(holder, values[text])
 
@@ -364,12 +412,35 @@ async def test_an_edit_from_1_to_true_or_1_0_is_recorded(build, model, change):
     assert [seen[text] for text in "cdef"] == ["1", "True", "1.0", "1.0"]
 
 
+async def test_a_graphs_old_messages_are_compared_only_after_code_that_could_edit_them(
+    model, monkeypatch
+):
+    from langchain.agents import create_agent
+
+    from tenure.integrations.langgraph import durable
+
+    async def work() -> str:
+        """Works."""
+        return "worked"
+
+    async with throwaway(durable(create_agent(langchain_model(model.url), [work]))) as runtime:
+        for text in "123":
+            await output_of(session := runtime.session("chat"), text)
+        compared, are_equal = [], seals._are_equal
+        monkeypatch.setattr(
+            seals, "_are_equal", lambda *two: compared.append(len(two[0])) or are_equal(*two)
+        )
+        await output_of(session, "4")
+    # As the turn begins, and after each of its three nodes.
+    assert sum(parts > 40 for parts in compared) == 4
+
+
 def test_items_that_have_true_for_1_do_not_begin_with_the_past():
-    seals, past = Seals(), [{"role": "user"}, {"marks": [1]}]
+    sealed, past = seals.Seals(), [{"role": "user"}, {"marks": [1]}]
     for _ in ("unloaded", "loaded"):
-        assert seals.is_start_of([{"role": "user"}, {"marks": [1]}, {}], past)
-        assert not seals.is_start_of([{"role": "user"}, {"marks": [True]}, {}], past)
-        seals.load(past, deepcopy)
+        assert sealed.is_start_of([{"role": "user"}, {"marks": [1]}, {}], past)
+        assert not sealed.is_start_of([{"role": "user"}, {"marks": [True]}, {}], past)
+        sealed.load(past, deepcopy)
 
 
 @pytest.mark.parametrize("build", WITH_EDITING_TOOLS)

@@ -7,7 +7,8 @@ so each number, and whatever holds one, must also be the very object that it was
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -92,6 +93,28 @@ class Seals:
     def __init__(self) -> None:
         self._dumped: dict[int, Seal] = {}
         self._forget_loaded()
+        self._exposures, self._is_known_whole = 1, False
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """In here, messages change only while `exposed`, so a check holds until they next are."""
+        self._expose(-1)
+        try:
+            yield
+        finally:
+            self._expose(1)
+
+    @contextmanager
+    def exposed(self) -> Iterator[None]:
+        """Goes around any code that may change a message."""
+        self._expose(1)
+        try:
+            yield
+        finally:
+            self._expose(-1)
+
+    def _expose(self, more: int) -> None:
+        self._exposures, self._is_known_whole = self._exposures + more, False
 
     def load(self, data: list[Json], load: Callable[[list[Json]], list[Any]]) -> list[Any]:
         """The messages that `data` stands for, sealed. `load` must share nothing with its input."""
@@ -119,7 +142,11 @@ class Seals:
         self._with_numbers: list[int] = []
 
     def _is_whole(self) -> bool:
-        return _are_equal(self._parts, self._copies) and self._numbers.are_in_place()
+        if self._is_known_whole:
+            return True
+        is_whole = _are_equal(self._parts, self._copies) and self._numbers.are_in_place()
+        self._is_known_whole = is_whole and not self._exposures
+        return is_whole
 
     def _hold(self, seal: Seal) -> None:
         self._loaded[id(seal.value)] = seal

@@ -133,7 +133,8 @@ class _Call:
         """Takes a call's extras out of `turn.state`, and repeats them on a replay."""
         extras = self._pop_extras()
         if self._edits is None and "edits" in extras:
-            _Edits.apply(self.given(), self.untracked, extras["edits"])
+            with self.conversation.seals.exposed():
+                _Edits.apply(self.given(), self.untracked, extras["edits"])
         await tokens.spend(self.conversation.turn, extras.get("tokens"))
         return extras
 
@@ -163,6 +164,7 @@ class _Call:
                 setting(current, inner),
                 setting(var_child_runnable_config, config),
                 self.conversation.nested(self.scope.path[:8]),
+                self.conversation.seals.exposed(),
             ):
                 outcome = await self._outcome(state, config)
             if values.is_interrupt(outcome):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count, takewhile
@@ -16,9 +16,11 @@ from langchain_core.runnables.config import merge_configs
 from langchain_core.tools import BaseTool
 from langgraph._internal._constants import ROOT
 from langgraph.channels import LastValue
+from langgraph.graph.message import add_messages
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel.main import _coerce_context
 from langgraph.types import Command
+from typing_extensions import is_typeddict
 
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
@@ -102,7 +104,8 @@ def durable(
             with conversation.entered():
                 given = _coerce_context(made.context_schema, await made_by(context, turn))
                 await conversation.track_given("context", given)
-                return await _Run(made, conversation, dialect).to_the_end(config, given, stream)
+                with conversation.seals.guarded() if _edits_in_nodes_only(made) else nullcontext():
+                    return await _Run(made, conversation, dialect).to_the_end(config, given, stream)
 
     return run
 
@@ -119,6 +122,12 @@ def _check_arguments(config: object, **marks: object) -> None:
                 f"Nodes are marked by a list of their names, not by {names!r:.80}.",
                 f'Write it as {keyword}=["think"].',
             )
+
+
+def _edits_in_nodes_only(graph: Graph) -> bool:
+    """Whether no reducer or state class of the user's is given the messages between the nodes."""
+    has_stock_reducer = getattr(graph.channels.get("messages"), "operator", None) is add_messages
+    return has_stock_reducer and all(map(is_typeddict, graph.builder.schemas))
 
 
 class _Run:

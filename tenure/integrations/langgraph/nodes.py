@@ -41,7 +41,8 @@ class _NodeCall(_Call):
         if marks is None:
             return output
         if self._unstored is None and marks["can_repeat"]:
-            await self.run(self.given(), self.config)
+            with self.conversation.seals.exposed():
+                await self.run(self.given(), self.config)
         return [Command(update=self._unstored or {}), *_as_list(marks["rest"])]
 
     def begin(self) -> _CallRun:

@@ -110,9 +110,9 @@ class _Recorder:
         if name == START:
             return node.copy({"writers": writers})
         if isinstance(node.bound, ToolNode):
-            run = partial(run_tool_node, node, self._facts[name])
+            run = partial(_exposed, partial(run_tool_node, node, self._facts[name]))
         elif isinstance(node.bound, CompiledStateGraph):
-            run = partial(_subgraph, name, node.bound)
+            run = partial(_exposed, partial(_subgraph, name, node.bound))
         else:
             run = around(partial(self._own_node, name, node))
         bound = _Recorded(node.bound, partial(self._task, name, run))
@@ -173,6 +173,12 @@ class _Recorder:
             return await call.result()
 
         return branch._replace(path=_Recorded(branch.path, route)).run(**writer.kwargs)
+
+
+async def _exposed(run: Run, state: Any, config: RunnableConfig) -> Any:
+    """Runs a node that has code outside recorded calls, such as a wrapper or a reducer."""
+    with current_conversation().seals.exposed():
+        return await run(state, config)
 
 
 async def _subgraph(name: str, graph: Graph, state: Any, config: RunnableConfig) -> Any:
