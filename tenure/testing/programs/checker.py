@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from itertools import combinations
@@ -14,13 +15,15 @@ _CLOCK_SLACK = 0.005
 """uvloop counts whole milliseconds, and may fire a timer that much early."""
 _REFUSALS = {"leaves the path": "The replay left the recorded path", "needs keys": "its own key="}
 """For each `may_fail`, words of the error with which Tenure refuses such a program."""
+_BY_CHAOS = re.compile("times in a row|is DRAINING and takes no signal")
 
 
 def check(notes: list[Payload], endings: Endings, *, chaos: bool = False) -> list[Violation]:
     """Every rule that a program's runs broke. A session's notes must be in the order of time.
 
     Times are checked if the notes have them, as `at`. In a `chaos` run the faults have no limit,
-    so a turn may reach the limit on crashes, and its clean-up may run out of time.
+    so a turn may reach the limit on crashes, and its clean-up may run out of time. Its session may
+    also be closed, and then refuses the signal that a program sends to itself.
     """
     by_program = grouped((note for note in notes if "program" in note), "program")
     retries = Counter(note["action"] for note in notes if note.get("verdict") == "retry")
@@ -189,7 +192,7 @@ def _outcomes(history: _ProgramHistory) -> Iterator[str]:
     session, planned = history.saw["began"][0]["session"], 0
     for ending in history.endings:
         turn, error = ending["turn"], str(ending.get("error"))
-        if ending["outcome"] != "failed" or (history.chaos and "times in a row" in error):
+        if ending["outcome"] != "failed" or (history.chaos and _BY_CHAOS.search(error)):
             continue
         refusal = next((why for why, words in _REFUSALS.items() if words in error), None)
         if history.notes_in(turn, "raised"):
