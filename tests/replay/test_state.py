@@ -9,8 +9,8 @@ from itertools import count
 import pytest
 
 from tenure.turn.state import TurnState
-from tests.replay.people import approved
-from tests.support.sessions import outcome_of, output_of
+from tests.replay.people import approved, started
+from tests.support.sessions import logged, outcome_of, output, output_of, question
 
 
 @pytest.mark.parametrize("kind", ["step", "effect"])
@@ -100,6 +100,38 @@ async def test_a_result_waits_for_the_slower_write_that_it_built_on(replaying, p
 
     async with replaying(agent) as runtime:
         assert await approved(runtime) == ["line", "line"]
+
+
+async def test_a_late_write_waits_for_no_call_inside_a_finished_step(replaying, patient):
+    paying, may_pay = asyncio.Event(), asyncio.Event()
+
+    async def agent(turn):
+        async def pay():
+            paying.set()
+            await may_pay.wait()
+            turn.state["paid"] = True
+
+        in_own_code = asyncio.create_task(asyncio.Event().wait())
+        payment = asyncio.create_task(turn.effect("pay", pay))
+        await turn.approve("give up")
+        payment.cancel()
+        await turn.step("review", lambda: turn.approve("review"))
+        await turn.receive("go on")
+        in_own_code.cancel()
+        return dict(turn.state)
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await paying.wait()
+        await session.approve((await question(session)).id)
+        await logged(session, "approval.requested", times=2)
+        may_pay.set()
+        await logged(session, "item.completed")
+        await session.approve((await question(session)).id)
+        await logged(session, "item.completed", times=2)
+        await runtime.restart()
+        await session.signal("go on")
+        assert await output(session, "m") == {"paid": True}
 
 
 async def test_a_value_that_state_cannot_hold_is_refused_before_the_effect(replaying):

@@ -320,8 +320,15 @@ class Replay:
 
     def is_behind(self, result: Call) -> bool:
         """Whether a task may yet make a call that the first run had made before this result."""
-        first = self._record.calls.get(next(iter(self.unclaimed), ""))
+        first = self._record.calls.get(next(filter(self._is_to_come, self.unclaimed), ""))
         return bool(first and first.seq < result.changed and self.may_yet_ask())
+
+    def _is_to_come(self, id: str) -> bool:
+        """A call is not if a replay has gone past it, or if one around it has its result."""
+        calls = self._record.calls
+        around = map(calls.get, calls[id].spec.inside)
+        is_answered = any(outer and outer.finished for outer in around)
+        return not (is_answered or self._record.marks.get(id, {}).get("skipped"))
 
     def still_reaching_cancel(self) -> bool:
         """A replay is cancelled where the first run was, and not before it has got there."""
