@@ -41,6 +41,8 @@ class AttemptHandle:
                 self._drop()
             elif not (turn.attempt or self.suspended):
                 self.suspended = True
+                # An answer in the queue would be decided before the host's word to leave.
+                self.evicted = not self._parts.limits.max_waiting
                 evict = partial(self._actor.tell, self._evict)
                 self._parts.turn_host.keep_waiting(self._key, evict)
 

@@ -3,14 +3,17 @@
 import asyncio
 import gc
 import sys
+import threading
 import tracemalloc
 from collections import Counter
 
 import pytest
 
+import tenure
 from tenure.testing import throwaway
 from tests.replay.people import approve, asked, started, suspended
 from tests.support.sessions import leaves_memory, logged, output, output_of, payloads
+from tests.support.waiting import eventually
 
 
 def counting(runs):
@@ -42,6 +45,28 @@ async def test_the_turn_that_has_waited_longest_leaves_first():
             await approve(session)
             await output(session, "m")
     assert runs == {"a": 2, "b": 1, "c": 1}
+
+
+async def test_with_no_room_it_leaves_although_its_answer_is_next_in_line(home, monkeypatch):
+    runs, suspending, answered = Counter(), threading.Event(), threading.Event()
+
+    def append_slowly(store, appends):
+        if any(event.type == "turn.suspended" for each in appends for event in each.events):
+            suspending.set()
+            answered.wait(60)
+        return append(store, appends)
+
+    async with tenure.open(counting(runs), home=home, max_waiting=0) as runtime:
+        store = type(runtime.service.parts.ports.store)
+        append = store.append
+        monkeypatch.setattr(store, "append", append_slowly)
+        session = await started(runtime, "slow")
+        await eventually(suspending.is_set)
+        [question] = await runtime.pending()
+        asyncio.get_running_loop().call_later(0.1, answered.set)
+        await session.approve(question.id)
+        await output(session, "m")
+    assert runs["slow"] == 2
 
 
 async def test_it_leaves_after_the_idle_timeout():
