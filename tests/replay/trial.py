@@ -5,6 +5,7 @@ recorder, so that nothing it does from then on reaches the world.
 """
 
 import asyncio
+import threading
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -77,6 +78,7 @@ class Trial:
         self._gap = len(trees) * random.choice([4, 10, 25])
         self._faults_left = random.choice([0, 2, 4, 6, 10])
         self._until_fault = random.randint(1, 2 * self._gap)
+        self._making_a_fault = threading.Lock()
         self._kills, self._saved, self._unfinished = Counter(), {}, set(trees)
 
     async def run(self):
@@ -102,8 +104,12 @@ class Trial:
         """Any thread calls this at each note, and before and after each commit."""
         self.moved_at = time.monotonic()
         self._until_fault -= 1
-        if self._until_fault > 0 or not self._faults_left or not host.serving:
-            return
+        if self._until_fault <= 0 and self._faults_left:
+            with self._making_a_fault:
+                if self._faults_left and host.serving:
+                    self._make_a_fault(host, session)
+
+    def _make_a_fault(self, host, session):
         self._until_fault = self.random.randint(1, 2 * self._gap)
         self._faults_left -= 1
         fault = self.random.choice(_FAULTS)
