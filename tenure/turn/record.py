@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from tenure.kernel.events import Payload
-from tenure.kernel.model import FAILED, SPEND, Call
+from tenure.kernel.model import FAILED, SPEND, TIMER, Call
 from tenure.kernel.transaction import AttemptSpec
 
 Place: TypeAlias = tuple[int, ...]
@@ -25,7 +25,7 @@ class Record:
     """
 
     def __init__(self, spec: AttemptSpec) -> None:
-        self.calls, self.marks = spec.calls, spec.marks
+        self.calls, self.marks, self._attempt = spec.calls, spec.marks, spec.attempt
         self.children: dict[str | None, dict[str, None]] = {}
         """The ids that were asked for inside each call. Those of the agent itself are at None."""
         for call in self.calls.values():
@@ -53,6 +53,19 @@ class Record:
         if "place" in mark:
             return mark["place"] and tuple(mark["place"])
         return (call.changed,) if id == call.id else (call.changed, 0)
+
+    def is_ahead(self, call: Call) -> bool:
+        """Whether a call's result may belong before those that were on record when it was made.
+
+        It does not if a replay has since got through all of those without it.
+        """
+        return call.spec.ahead and call.seq > self._caught_up_at
+
+    @cached_property
+    def _caught_up_at(self) -> int:
+        calls = filter(is_asked_for, self.calls.values())
+        seqs = (call.seq for call in calls if not call.spec.ahead and call.kind != TIMER)
+        return max((seq for seq in seqs if seq < self._attempt), default=0)
 
     def abandoned_after(self, id: str) -> str | None:
         return self.marks[id].get("abandoned") if id in self.marks else None

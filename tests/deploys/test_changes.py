@@ -6,6 +6,7 @@ import pytest
 
 import tenure
 from tenure import testing
+from tenure.turn.replay import replay
 from tests.deploys import shop
 from tests.deploys.shop import BEFORE_THE_QUESTION, MAIL, V1, edited, held, ledger, running
 from tests.support.sessions import logged, output, payloads, question
@@ -291,6 +292,36 @@ async def test_a_task_that_is_left_running_may_be_slower_on_the_replay(work):
     async with running(first + "# A comment.") as session:
         await session.approve(asked["ok?"])
         assert await output(session, "1") == "done"
+
+
+TIMES_OUT = """
+import asyncio, pathlib
+
+async def aside(turn):
+    if pathlib.Path("slow").exists():
+        await asyncio.sleep(0.2)
+    await turn.approve("aside")
+
+async def agent(turn):
+    await asyncio.gather(aside(turn), {})
+"""
+
+
+@pytest.mark.parametrize(
+    "wait", ["turn.receive('paid', timeout=3600)", "asyncio.wait_for(turn.receive('paid'), 3600)"]
+)
+async def test_a_turn_that_would_fail_anyway_is_not_held_for_a_slower_task(
+    wait, let_pass, monkeypatch
+):
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 600)
+    first = TIMES_OUT.format(wait)
+    async with running(first) as session:
+        await session.send("go", input_id="1")
+        await logged(session, "turn.suspended")
+    let_pass(3600)
+    Path("slow").touch()
+    async with running(first + "# A comment.") as session:
+        assert "TimeoutError" in (await session.result("1")).error
 
 
 async def test_a_failure_on_new_ground_is_an_ordinary_one():

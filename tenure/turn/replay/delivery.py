@@ -192,7 +192,7 @@ class Delivery:
         place = record.place_of(id, call)
         if self._is_awaited(frame, id, call):
             if place:
-                self.order.expect(id, place, ahead=call.spec.ahead and len(place) == 1)
+                self.order.expect(id, place, ahead=len(place) == 1 and record.is_ahead(call))
             if call.kind == TIMER:
                 self.timers.offer(id)
         elif id == call.id and call.outcome.state and id not in frame.ids.applied:
@@ -261,6 +261,8 @@ class Delivery:
             self.caught_up = True
             self.timers.record_all()
         if order.head() == CANCEL and replay.still_reaching_cancel():
+            return Next.WAIT
+        if attempt.on_trial and replay.would_raise_early():
             return Next.WAIT
         if order.advance():
             replay.progress_at = attempt.env.now()

@@ -38,7 +38,7 @@ class Order:
         self._new_heap: list[tuple[Place, str]] = []
         self._ahead: set[str] = set()
         self._repeats: dict[str, Place] = {}
-        """Results that a step's next try gets again. They keep their order, and hold up none."""
+        """Skipped results, and those for a step's next try. They keep order, and hold up none."""
         self._offered_again: list[tuple[Place, str]] = []
         self.reached: Place = (0,)
         self.last = ""
@@ -124,7 +124,13 @@ class Order:
         """
         while (head := self.head()) is not None and head not in self.offered:
             self._moved(head, {"skipped": True})
-            self.drop(head)
+            self.set_aside(head)
+
+    def set_aside(self, id: str) -> None:
+        """A skipped result holds up no other. If it is asked for after all, it keeps its order."""
+        place = self.places[id]
+        self.drop(id)
+        self._repeats[id] = place
 
     def _hand_over(self, id: str) -> None:
         self.offered[id]()

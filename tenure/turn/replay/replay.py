@@ -21,6 +21,7 @@ from tenure.kernel.model import (
     CLEARED,
     COMPLETED,
     EFFECT,
+    FAILED,
     QUESTION,
     RECEIVE,
     SLEEP,
@@ -330,6 +331,16 @@ class Replay:
         is_answered = any(outer and outer.finished for outer in around)
         return not (is_answered or self._record.marks.get(id, {}).get("skipped"))
 
+    def would_raise_early(self) -> bool:
+        """Whether the next result is an error or a timeout, and a slower task is behind it.
+
+        If that ended the agent, its code would seem to lack the task's calls.
+        """
+        order = self._delivery.order
+        head = order.head()
+        call = self._record.target(head) if head in order.offered else None
+        return bool(call and (call.status == FAILED or call.kind == TIMER) and self.is_behind(call))
+
     def still_reaching_cancel(self) -> bool:
         """A replay is cancelled where the first run was, and not before it has got there."""
         if not (self._attempt.spec.cancelled or self.unclaimed):
@@ -389,7 +400,7 @@ class Replay:
     def _pass_known_gap(self, head: str) -> bool:
         """An earlier replay has gone past this result, or an unrecorded timeout came before it."""
         if self._record.marks.get(head, {}).get("skipped"):
-            self._delivery.order.drop(head)
+            self._delivery.order.set_aside(head)
             return True
         call = self._record.target(head)
         return bool(call and call.task is None and self._delivery.timers.fire_unrecorded(call.at))
@@ -433,9 +444,10 @@ class Replay:
             return is_beside and f"{record.task_of(way[depth])}/".startswith(task)
 
         return any(
-            call.changed < self._attempt.spec.attempt and not call.spec.ahead and is_past(id, call)
+            not record.is_ahead(call) and is_past(id, call)
             for id in self._delivery.order.offered
             if id not in self.unclaimed and (call := record.target(id))
+            if call.changed < self._attempt.spec.attempt
         )
 
     def _leave_the_record(self) -> Next:

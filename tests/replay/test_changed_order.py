@@ -1,0 +1,66 @@
+"""Answers keep the order in which the agent first got them, over more than one change of code."""
+
+import asyncio
+
+from tests.replay.people import Deploys, approve, asked, started
+from tests.support.sessions import logged, output
+
+
+def asking(*tasks, before=None):
+    """An agent whose tasks each ask some questions. It returns the order of their answers.
+
+    A question that starts with `step` is a step instead, and so is `before`.
+    """
+
+    async def agent(turn):
+        async def ask(names):
+            for name in names:
+                if name.startswith("step"):
+                    await turn.step(name, asyncio.sleep, 0.05)
+                else:
+                    await turn.approve(name, preview=name)
+                    order.append(name)
+
+        order = []
+        await ask([before] if before else [])
+        await asyncio.gather(*map(ask, tasks))
+        await turn.approve("end", preview="end")
+        return order
+
+    return agent
+
+
+async def test_a_step_that_is_rolled_back_and_deployed_again_changes_no_order(replaying, patient):
+    async def stops_after_the_step(turn):
+        await turn.step("step", asyncio.sleep, 0.05)
+        await asyncio.Event().wait()
+
+    agent = Deploys(stops_after_the_step)
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed")
+        await agent.deploy(runtime, asking(["second"], ["first"]))
+        await approve(session, "first", "second")
+        await asked(session, "end")
+        await agent.deploy(runtime, asking(["second"], ["first"], before="step"))
+        await approve(session, "end")
+        assert await output(session, "m") == ["first", "second"]
+
+
+async def test_a_question_that_a_replay_added_keeps_its_place_when_steps_are_added(
+    replaying, patient
+):
+    agent = Deploys(asking(["first", "second"]))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session, "first")
+        second = await asked(session, "second")
+        await agent.deploy(runtime, asking(["first", "second", "fourth"], ["third"]))
+        await session.approve(second.id)
+        await asked(session, "fourth")
+        await approve(session, "third", "fourth")
+        await asked(session, "end")
+        tasks = ["step 2", "first", "second", "fourth"], ["third"]
+        await agent.deploy(runtime, asking(*tasks, before="step 1"))
+        await approve(session, "end")
+        assert await output(session, "m") == ["first", "second", "third", "fourth"]
