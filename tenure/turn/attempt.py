@@ -51,13 +51,15 @@ class Attempt(BaseAttempt):
 
     __slots__ = (
         "_draining", "_ending", "_held", "_lookalikes", "_misfit", "_moving", "_scope",
-        "_seen_seq", "activity", "delivery", "emitter", "lease", "root", "runs", "shut", "state",
-        "steered",
+        "_seen_seq", "activity", "delivery", "emitter", "lease", "releases", "root", "runs",
+        "shut", "state", "steered",
     )  # fmt: skip
 
     def __init__(self, env: Environment, spec: AttemptSpec, lease: int | None) -> None:
         super().__init__(env, spec)
         self.lease, self._held, self._draining = lease, False, False
+        self.releases = 0
+        """How often its session has been resumed from a pause."""
         self._moving = False
         self.shut = self.cancelling
         """New calls have to wait at the `gate`."""
@@ -102,6 +104,7 @@ class Attempt(BaseAttempt):
             return
         if verb in ("hold", "release"):
             self._held = verb == "hold"
+            self.releases += verb == "release"
         self._draining |= verb == "drain"
         self._moving |= verb == "move"
         self.cancelling |= verb == "cancel"
@@ -310,6 +313,13 @@ class Attempt(BaseAttempt):
             if self._draining and not self.cancelling:
                 self.scope.refuse(call)
                 self.give_up(CLOSED_REASON)
+            with self.activity.watching(GATE, call):
+                await call.wait()
+
+    async def wait_for_release(self, call: BaseCall, after: int) -> None:
+        """Waits until the session has been resumed more than `after` times."""
+        while self.releases == after and not call.finished:
+            await self.check_open(call)
             with self.activity.watching(GATE, call):
                 await call.wait()
 

@@ -334,3 +334,26 @@ async def test_an_effect_in_a_block_goes_on_after_the_pause_that_refused_it(open
         await session.top_up(usd=1)
         await output(session, "m")
     assert world == ["release"]
+
+
+@pytest.mark.parametrize("is_paused_first", [False, True])
+async def test_a_top_up_pays_for_the_clean_up_of_a_cancelled_turn(opened, is_paused_first):
+    world = []
+
+    async def agent(turn):
+        try:
+            await (turn.spend(usd=2) if is_paused_first else turn.approve("go on"))
+        finally:
+            async with turn.cleanup():
+                await turn.effect("release", world.append, "release", cost={"usd": 3})
+
+    async with opened(agent, cancel_timeout=600) as runtime:
+        session = runtime.session(budget={"usd": 1})
+        await session.send("go", input_id="m")
+        await logged(session, "turn.suspended")
+        await session.interrupt()
+        await reaches(session, "PAUSED")
+        for _ in range(2):
+            await session.top_up(usd=1)
+        assert (await session.result("m")).outcome == "cancelled"
+    assert world == ["release"]

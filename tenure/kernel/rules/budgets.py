@@ -45,10 +45,12 @@ def spend(tx: Transaction, spec: CallSpec) -> None:
 
 
 def pay_what_waits(tx: Transaction) -> None:
-    session = tx.session
-    if session.turn and not session.created.funded:
-        for call in list(session.calls.values()):
-            if call.kind == SPEND and call.blocks and affordable(tx, call.spec.amounts or {}):
+    """A cancelled turn has no use for its spends, but for those of its clean-up and children."""
+    session, turn = tx.session, tx.session.turn
+    if turn and not session.created.funded:
+        for call in [each for each in session.calls.values() if each.kind == SPEND and each.blocks]:
+            is_wanted = not turn.cancelling or call.spec.in_cleanup or call.spec.for_session
+            if is_wanted and affordable(tx, call.spec.amounts or {}):
                 _pay(tx, call.spec)
 
 

@@ -147,7 +147,7 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
         await attempt.gate(call)
         if call.finished:
             break
-        is_last_chance = call.in_cleanup and attempt.is_ending
+        passes_a_pause, releases = call.in_cleanup and attempt.is_ending, attempt.releases
         if wanted.limit is None:
             run = _EffectRun(call, wanted, returns, doubt, await _thread_for(attempt, wanted))
         elif call.record and call.record.blocks:
@@ -168,8 +168,8 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
             await attempt.ask(await _reconcile(attempt, wanted, record, returns))
         elif instruction is Instruction.WAIT and record and record.blocks:
             await call.wait()
-        elif is_last_chance and (record is None or record.status == CLEARED):
-            await call.wait()  # The budget cannot pay for it, and no gate holds clean-up back.
+        elif passes_a_pause and (record is None or record.status == CLEARED):
+            await attempt.wait_for_release(call, releases)  # The budget cannot pay for it.
 
 
 async def _run_with_share(
