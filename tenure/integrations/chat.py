@@ -65,7 +65,7 @@ class Chat:
                 if about.get("steering"):
                     chat._continue(in_turn, about["input_id"])
                 in_turn.append(about["input_id"])
-            elif asked := _text_question_in(event):
+            elif asked := text_question_in(event):
                 exchanges[asked["id"]] = _Exchange(
                     None, worded(asked["preview"], asked.get("misfit"), asked["schema"])
                 )
@@ -211,7 +211,7 @@ class _Follower:
         return snapshot.last_seq
 
 
-def _text_question_in(event: Event) -> Payload | None:
+def text_question_in(event: Event) -> Payload | None:
     """The payload with which the session or a sub-agent has asked the user for text."""
     type, about = event.type, event.payload
     if type == e.ApprovalRelayed.TYPE:

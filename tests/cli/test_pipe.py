@@ -11,9 +11,11 @@ import pytest
 
 import tenure
 from tenure.cli.blockers import find_blocker
+from tenure.cli.run import pipe
 from tenure.cli.run.formats import InputLine, TextLines
 from tenure.cli.run.line_ids import LineIds
 from tenure.cli.run.pipe import WINDOW_LINES, PipeRunner
+from tenure.integrations.chat import text_question_in
 from tenure.kernel.errors import Conflict
 from tests.cli.app import agent
 from tests.cli.commands import command, jsonl, outcomes, parsed, reported, run
@@ -323,6 +325,73 @@ async def test_a_last_line_that_comes_just_as_the_session_is_looked_at_is_its_an
         async with tenure.open({"default": agent}, home=home) as runtime:
             assert await runner.run(runtime) == 0
     assert Path("out").read_text() == "Hello, Ada\n" * 2
+
+
+def questions_in(stderr):
+    return re.findall(r"asks: (\w+)\?", stderr)
+
+
+async def asks(turn):
+    return f"{turn.text}={await turn.ask(f'{turn.text}?')}"
+
+
+async def test_lines_answer_concurrent_sub_agents_in_the_order_printed(home, capfd):
+    async def asks_after_the_next(turn):
+        await turn.step("wait", eventually, lambda: turn.text == order[len(asked)])
+        return await asks(turn)
+
+    async def parent(turn):
+        return " ".join(await asyncio.gather(*(turn.child("kid", name) for name in "abc")))
+
+    async def watch(session):
+        async for event in session.events(follow=True):
+            if question := text_question_in(event):
+                asked.append(question)
+
+    order, asked = "cab", []
+    agents = {"default": parent, "kid": asks_after_the_next}
+    with piped(home) as (runner, writer):
+        async with tenure.open(agents, home=home) as runtime:
+            await (session := runtime.session("s", agent="default")).send("go")
+            watching = asyncio.create_task(watch(session))
+            await eventually(lambda: len(asked) == 3)
+            watching.cancel()
+            with writer:
+                writer.write(b"1\n2\n3\n")
+            assert await runner.run(runtime) == 0
+    assert questions_in(capfd.readouterr().err) == [*order]
+    assert Path("out").read_text() == "a=2 b=3 c=1\n" * 3
+
+
+async def test_a_question_that_goes_ahead_just_as_a_line_is_sent_is_the_one_printed(
+    home, monkeypatch, capfd
+):
+    async def parent(turn):
+        async def own():
+            await turn.step("wait", is_sending.wait)
+            return await asks(turn)
+
+        return " ".join(await asyncio.gather(own(), turn.child("kid", "kid")))
+
+    async def late(session, line, as_answer):
+        async def has_own_question():
+            return (await session.snapshot()).pending
+
+        if as_answer and not is_sending.is_set():
+            is_sending.set()
+            await eventually(has_own_question)
+        return await offer(session, line, as_answer)
+
+    is_sending, offer = asyncio.Event(), pipe._offer
+    monkeypatch.setattr(pipe, "_offer", late)
+    with piped(home) as (runner, writer):
+        with writer:
+            writer.write(b"own\n1\n2\n")
+        async with tenure.open({"default": parent, "kid": asks}, home=home) as runtime:
+            assert await runner.run(runtime) == 0
+    # The sub-agent's is also printed first if the session was looked at before it had the lines.
+    assert questions_in(capfd.readouterr().err) in (["own", "kid"], ["kid", "own", "kid"])
+    assert Path("out").read_text() == "own=1 kid=2\n" * 3
 
 
 async def test_a_session_is_not_blocked_while_the_answer_is_on_its_way_to_a_sub_agent(

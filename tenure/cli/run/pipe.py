@@ -22,17 +22,10 @@ from tenure.cli.blockers import find_blocker, unblock_commands
 from tenure.cli.output import echo
 from tenure.cli.run.formats import InputLine, JsonLines, TextLines
 from tenure.cli.run.line_ids import LineIds
+from tenure.cli.run.questions import answered_since, open_questions
+from tenure.integrations.chat import is_for_next_message
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, TenureError
-from tenure.kernel.results import (
-    USER,
-    Admission,
-    Outcome,
-    Receipt,
-    Result,
-    Snapshot,
-    takes_text,
-    text_of,
-)
+from tenure.kernel.results import Admission, Outcome, Receipt, Result, Snapshot
 from tenure.kernel.states import PAUSED
 from tenure.values.data import BYTES_MAX, to_data
 
@@ -87,6 +80,8 @@ class _Lane:
     """The lines that are sent or being sent, by input id, until they are answered."""
     asked_by: set[str] = field(default_factory=set)
     """The inputs of the turn whose text question was last seen with no line to answer it."""
+    asking: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Keeps questions printed in the order in which they are answered."""
     progressed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def is_next_to_answer(self, line: InputLine) -> bool:
@@ -216,7 +211,10 @@ class PipeRunner:
         while line.session not in self._blocked:
             lane.progressed.clear()
             try:
-                receipt = await _offer(lane.session, line, lane.is_next_to_answer(line))
+                if lane.is_next_to_answer(line):
+                    receipt = await self._offer_as_answer(lane, line)
+                else:
+                    receipt = await _offer(lane.session, line, as_answer=False)
             except TenureError as error:
                 if not error.retryable:
                     return error
@@ -316,22 +314,39 @@ class PipeRunner:
 
         With `has_all_lines`, the last line had reached the session before the snapshot was taken.
         """
-        asked = [each for each in blocker.pending if each.to == USER and takes_text(each.schema)]
-        if not asked or blocker.state is PAUSED:
+        if not any(map(is_for_next_message, blocker.pending)) or blocker.state is PAUSED:
             return False
-        lane, question = self._lanes[snapshot.session_id], asked[0]
-        if self._shown.get(lane.session.id) != question.id:
-            self._shown[lane.session.id] = question.id
-            said = filter(None, (question.reason, text_of([question.preview])))
-            _say(f"session {lane.session.id!r} asks: {' '.join(said)}")
-        for line in filter(None, map(lane.waiting.get, snapshot.queue)):
-            if line.policy is None:
-                await _offer(lane.session, line, True)
-                return True
-        lane.asked_by = set(snapshot.running)
         if blocker is not snapshot and not snapshot.text_question:
             return True  # The question is on its way from the sub-agent, or the answer to it.
+        lane = self._lanes[snapshot.session_id]
+        for line in filter(None, map(lane.waiting.get, snapshot.queue)):
+            if line.policy is None:
+                await self._offer_as_answer(lane, line)
+                return True
+        await self._show_next_question(lane)
         return not (has_all_lines or snapshot.queue)
+
+    async def _show_next_question(self, lane: _Lane) -> None:
+        """Prints the question that a line would answer, for a writer that waits to read it."""
+        async with lane.asking:
+            snapshot = await lane.session.snapshot()
+            self._show(lane, snapshot.text_question, await open_questions(self._runtime, snapshot))
+            lane.asked_by = set(snapshot.running)
+
+    async def _offer_as_answer(self, lane: _Lane, line: InputLine) -> Receipt:
+        """The session chooses which question the line answers, so its log says which to print."""
+        async with lane.asking:
+            before = await lane.session.snapshot()
+            known = await open_questions(self._runtime, before)
+            receipt = await _offer(lane.session, line, as_answer=True)
+            answered, newer = await answered_since(lane.session, before.last_seq, line.input_id)
+            self._show(lane, answered, known | newer)
+            return receipt
+
+    def _show(self, lane: _Lane, id: str | None, questions: dict[str, str]) -> None:
+        if id in questions and self._shown.get(lane.session.id) != id:
+            self._shown[lane.session.id] = id
+            _say(f"session {lane.session.id!r} asks: {questions[id]}")
 
     def _block(self, session: Session, waiting_for: str, advice: list[str]) -> None:
         self._blocked[session.id] = f"Waiting for: {waiting_for}"
