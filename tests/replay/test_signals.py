@@ -1,6 +1,7 @@
 """Signals, questions and messages in races, retries, replays and changes of code."""
 
 import asyncio
+from contextlib import suppress
 from datetime import date
 from typing import Literal
 
@@ -86,6 +87,26 @@ async def test_an_interrupted_turn_leaves_a_later_signal_to_the_next(opened):
         await asyncio.gather(session.interrupt(), session.signal("paid", 5))
         assert (await session.result("m")).outcome == "cancelled"
         assert await output_of(session) == 5
+
+
+async def test_a_retry_gets_past_a_signal_that_does_not_fit_once_the_code_catches_it(opened):
+    orders, caught = [], []
+
+    async def agent(turn):
+        await turn.effect("order", orders.append, 1)
+        while True:
+            with suppress(*caught):
+                return await turn.receive("paid", type=int)
+
+    async with opened(agent) as runtime:
+        session = runtime.session()
+        for value in ("abc", 7):
+            await session.signal("paid", value)
+        assert (await outcome_of(session, "buy")).outcome == "failed"
+        assert (await session.result((await session.retry()).input_id)).outcome == "failed"
+        caught.append(tenure.InvalidArgument)
+        assert await output(session, (await session.retry()).input_id) == 7
+    assert orders == [1]
 
 
 async def test_a_retry_gets_its_signal_again_and_waits_anew_after_a_timeout(opened):
