@@ -1,6 +1,8 @@
-"""Answers keep the order in which the agent first got them, over more than one change of code."""
+"""Results go to their own calls, in the order of the first run, whatever steps come and go."""
 
 import asyncio
+
+import pytest
 
 from tests.replay.people import Deploys, approve, asked, started
 from tests.support.sessions import logged, output
@@ -64,3 +66,44 @@ async def test_a_question_that_a_replay_added_keeps_its_place_when_steps_are_add
         await agent.deploy(runtime, asking(*tasks, before="step 1"))
         await approve(session, "end")
         assert await output(session, "m") == ["first", "second", "third", "fourth"]
+
+
+@pytest.mark.parametrize("amount", [(), (5,)], ids=["no data", "equal data"])
+@pytest.mark.parametrize("change", ["steps removed", "question added"])
+async def test_no_task_gets_the_record_of_one_that_is_yet_to_start(opened, change, amount):
+    paid = []
+
+    def code(is_new):
+        async def agent(turn):
+            def pay(invoice):
+                return turn.effect("pay", lambda *_: paid.append(invoice) or invoice, *amount)
+
+            async def pay_later():
+                if is_new and change == "question added":
+                    await turn.approve("added", preview="added")
+                for name in "first", "second":
+                    if not is_new and change == "steps removed":
+                        await turn.step(name, int)
+                    await turn.approve(name, preview=name)
+                return await asyncio.create_task(pay("old"))
+
+            async def pay_now():
+                return await (pay("new") if is_new else asyncio.sleep(0))
+
+            receipts = await asyncio.gather(pay_later(), pay_now())
+            await turn.receive("end")
+            return receipts
+
+        return agent
+
+    agent = Deploys(code(is_new=False))
+    async with opened(agent) as runtime:
+        session = await started(runtime)
+        await approve(session, "first", "second")
+        await logged(session, "item.started", times=2)
+        await agent.deploy(runtime, code(is_new=True))
+        await session.signal("end")
+        if change == "question added":
+            await approve(session, "added")
+        assert await output(session, "m") == ["old", "new"]
+    assert paid == ["old", "new"]

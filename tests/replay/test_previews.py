@@ -89,6 +89,21 @@ async def test_a_question_that_is_added_before_another_leaves_that_its_answer(re
     assert agent.paid == ["added", "old"]
 
 
+async def test_a_question_that_is_added_before_another_leaves_that_its_latest_answer(replaying):
+    agent = Refunds("old")
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await reply(session, "old", "approve", "outdated")
+        for preview in ("new", "old"):
+            await agent.show(session, preview)
+            await reply(session, preview, "approve", "outdated" if preview == "new" else "latest")
+        await agent.show(session, "added", "old")
+        await reply(session, "added", "approve", "added")
+        await approve(session, "ready")
+        await output(session, "m")
+    assert agent.paid == ["added", "latest"]
+
+
 async def test_a_new_preview_that_is_asked_again_by_a_retry_still_stands_for_the_old(replaying):
     paid, preview = [], "old"
 

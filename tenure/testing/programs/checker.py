@@ -56,6 +56,8 @@ def _one_path(history: _ProgramHistory) -> Iterator[str]:
         for run, notes in history.committed.items()
     }
     for earlier, later in combinations(runs, 2):
+        if history.gains_a_question(earlier, later):
+            continue  # It stands for another of its name, which is then asked or answered anew.
         for lane, notes in runs[earlier].items():
             for one, other in zip(notes, runs[later].get(lane, ()), strict=False):
                 if (one["place"], one["value"]) != (other["place"], other["value"]):

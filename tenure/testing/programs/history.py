@@ -44,6 +44,11 @@ class _ProgramHistory:
     def number(self, run: str) -> int:
         return list(self.runs).index(run) + 1
 
+    def gains_a_question(self, earlier: int, later: int) -> bool:
+        """Whether code that no longer asks first was rolled back, between two numbered runs."""
+        asking = {self.number(n["run"]) for n in self.saw["asked"] if ".question" in n["place"]}
+        return any(run + 1 in asking and run not in asking for run in range(earlier, later))
+
     def notes_in(self, turn: int, saw: str) -> list[Payload]:
         return [note for note in self.saw[saw] if self.runs[note["run"]]["turn"] == turn]
 

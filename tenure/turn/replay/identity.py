@@ -89,16 +89,22 @@ def _next_free(ids: CallIds, call: BaseCall, pass_over: Callable[[str], None]) -
             return id
 
 
-def match_moved(calls: list[BaseCall], waiting: Collection[str], certain: bool) -> None:
+def match_moved(
+    calls: list[BaseCall], waiting: Collection[str], delayed: Collection[str], certain: bool
+) -> None:
     """Pairs lookalikes with the records that their own tasks have not claimed.
 
     A deploy can move a task, and tasks made from a set start in another order in each process.
     Calls that are all data are interchangeable. For others, the tasks that are `waiting` for
     something else may still claim theirs, and so may any unless it is `certain` that none is
-    in its own code.
+    in its own code. A task that is `delayed` by a new call may also still start others.
     """
     first, frame, ids = calls[0], calls[0].parent, calls[0].parent.ids
     assert ids
+
+    def may_yet_start(task: str) -> bool:
+        return not frame.has_spawned(task) and any(_inside(each, task) for each in delayed)
+
     by_task = {call.task: call for call in calls}
     asking = sorted(by_task, key=_position)
     moved = [
@@ -108,9 +114,10 @@ def match_moved(calls: list[BaseCall], waiting: Collection[str], certain: bool) 
         or any(map(partial(_inside, task), asking))
         or (first.has_data and not (is_opaque(first.given) and task in waiting))
     ]
-    if moved and any(is_opaque(call.given) for call in calls):
+    if any(is_opaque(call.given) for call in calls):
+        moved = [task for task in moved if not may_yet_start(task)]
         certain |= first.has_data
-        if first.kind == EFFECT and not (certain and len(moved) == len(asking) == 1):
+        if moved and first.kind == EFFECT and not (certain and len(moved) == len(asking) == 1):
             raise Ambiguous
         moved = moved if certain else []
     for task, recorded in zip(asking, moved, strict=False):

@@ -117,12 +117,12 @@ class Order:
         self._moved(id, {"place": None})
         self.drop(id)
 
-    def skip(self) -> None:
-        """Goes past the results that no one waits for, up to the first that someone does.
+    def skip(self, is_wanted: Callable[[str], bool]) -> None:
+        """Goes past the results that no one waits for, up to the first that someone does or may.
 
         They keep their places, in case the earlier code comes back.
         """
-        while (head := self.head()) is not None and head not in self.offered:
+        while (head := self.head()) is not None and not (head in self.offered or is_wanted(head)):
             self._moved(head, {"skipped": True})
             self.set_aside(head)
 

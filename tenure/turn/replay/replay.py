@@ -35,6 +35,7 @@ from tenure.turn.base import BaseAttempt
 from tenure.turn.frames import BaseCall, Frame
 from tenure.turn.replay import divergence
 from tenure.turn.replay.identity import Ambiguous, match_moved
+from tenure.turn.replay.lookalikes import is_opaque
 from tenure.turn.replay.order import CANCEL, CANCEL_REST, Order
 from tenure.turn.replay.timers import Timeouts
 
@@ -160,7 +161,8 @@ class Replay:
         """
         latest = self._asked_again.get(id)
         if not (latest and latest.id in self.unclaimed):
-            latest = self._record.calls.get(id)
+            family, earlier = id.rpartition(".")[0], (latest and latest.spec.replaces) or ()
+            latest = self._record.calls.get(next((v for v in earlier if v.startswith(family)), id))
         return [latest.id, *(latest.spec.replaces or ())] if latest else [id]
 
     def doubt_about(self, effect: BaseCall) -> str | None:
@@ -451,14 +453,21 @@ class Replay:
         )
 
     def _leave_the_record(self) -> Next:
-        """Takes one step off the recorded path. Each may make those after it needless."""
-        delivery = self._delivery
-        if self._undecided:
+        """Takes one step off the recorded path. Each may make those after it needless.
+
+        A result behind a removed call may start the task that a lookalike on record belongs to. So
+        that call is skipped before any record is taken to have moved.
+        """
+        delivery, head = self._delivery, self._delivery.order.head()
+        is_removed = head and self._result_is_awaited() and not self._may_have_moved(head)
+        if self._undecided and is_removed:
+            delivery.order.skip(self._may_have_moved)
+        elif self._undecided:
             self._decide(list(self._undecided))
         elif self._early:
             delivery.caught_up = True
         elif self._result_is_awaited():
-            delivery.order.skip()
+            delivery.order.skip(self._may_have_moved)
         elif self._abandoned:
             for call in list(self._abandoned):
                 call.revive()
@@ -471,6 +480,12 @@ class Replay:
             return Next.IDLE  # An answer could still lead back to the path.
         self.code_changed = True
         return Next.GO_ON
+
+    def _may_have_moved(self, id: str) -> bool:
+        """Whether an undecided call could turn out to be the one on record under this id."""
+        call = self._record.target(id)
+        is_approval = call and call.kind == APPROVAL and call.name in self._undecided
+        return bool(is_approval or id.rpartition(".")[0] in self._undecided)
 
     def _stop_at(self, call: BaseCall) -> None:
         """Ends a new effect that keeps the replay from what is on record.
@@ -499,8 +514,12 @@ class Replay:
         )
 
     def _undecided_with_data(self) -> list[str]:
-        firsts = {group: next(iter(calls)) for group, calls in self._undecided.items()}
-        return [group for group, call in firsts.items() if not call.id and call.has_data]
+        """The families of calls that are all data, so that any record of one will do."""
+        return [
+            group
+            for group, calls in self._undecided.items()
+            if all(not call.id and call.has_data and not is_opaque(call.given) for call in calls)
+        ]
 
     def _decide(self, groups: list[str]) -> None:
         """The records that the undecided calls waited on will not be claimed by anyone else."""
@@ -513,13 +532,22 @@ class Replay:
             calls = list(self._undecided[group])
             try:
                 if families:
-                    match_moved(calls, waiting, certain)
+                    match_moved(calls, waiting, self._delayed(calls[0].parent), certain)
                 else:
                     self._replace(calls)
             except Ambiguous:
                 self._attempt.fail(divergence.cannot_tell(calls[0]))
                 return
             _wake(calls)
+
+    def _delayed(self, frame: Frame) -> set[str]:
+        """The frame's tasks that wait for a call which the first run had not made at that point."""
+        own = (call for call in self._activity.calls if call.parent is frame and call.id)
+        return {
+            call.task
+            for call in own
+            if not call.finished and (not call.record or self._record.is_ahead(call.record))
+        }
 
     def _replace(self, approvals: list[BaseCall]) -> None:
         for call in approvals:
