@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.replay.people import Deploys, approve, asked, started
-from tests.support.sessions import logged, output
+from tests.support.sessions import logged, output, question
 
 
 def asking(*tasks, before=None):
@@ -66,6 +66,39 @@ async def test_a_question_that_a_replay_added_keeps_its_place_when_steps_are_add
         await agent.deploy(runtime, asking(*tasks, before="step 1"))
         await approve(session, "end")
         assert await output(session, "m") == ["first", "second", "third", "fourth"]
+
+
+async def test_a_new_result_does_not_overtake_others_when_a_step_is_rolled_back(replaying):
+    def code(*, has_step=False, effect_ends=False):
+        async def agent(turn):
+            async def ask():
+                await turn.approve("first")
+                order.append("first")
+
+            async def wait():
+                await (asyncio.sleep(0) if effect_ends else asyncio.Event().wait())
+
+            order = []
+            if has_step:
+                await turn.step("added", int)
+            aside = asyncio.create_task(ask())
+            await turn.effect("second", wait, idempotent=True)
+            order.append("second")
+            await aside
+            return order
+
+        return agent
+
+    agent = Deploys(code())
+    async with replaying(agent, shutdown_timeout=0.05) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.started")
+        first = await question(session)
+        await agent.deploy(runtime, code(has_step=True))
+        await logged(session, "item.completed")
+        await session.approve(first.id)
+        await agent.deploy(runtime, code(effect_ends=True))
+        assert await output(session, "m") == ["first", "second"]
 
 
 @pytest.mark.parametrize("amount", [(), (5,)], ids=["no data", "equal data"])

@@ -36,7 +36,7 @@ from tenure.turn.frames import BaseCall, Frame
 from tenure.turn.replay import divergence
 from tenure.turn.replay.identity import Ambiguous, match_moved
 from tenure.turn.replay.lookalikes import is_opaque
-from tenure.turn.replay.order import CANCEL, CANCEL_REST, Order
+from tenure.turn.replay.order import CANCEL, Order
 from tenure.turn.replay.timers import Timeouts
 
 CATCH_UP_TIMEOUT = 3.0
@@ -408,12 +408,15 @@ class Replay:
         return bool(call and call.task is None and self._delivery.timers.fire_unrecorded(call.at))
 
     def _bring_forward(self, head: str, may_wait: bool) -> bool:
-        """A new result goes at once if the next on record is for its own task to ask for."""
+        """A new result goes at once if the next on record is for its own task to ask for.
+
+        That task may instead have lost a step, if it is past it and the result is not a new call's.
+        """
         order = self._delivery.order
         new = order.first_new()
-        if new is None or new in (CANCEL, CANCEL_REST):
+        if new is None or not (call := self._record.target(new)):  # A cancel has no call.
             return False
-        if self._share_a_task(new, head):
+        if self._share_a_task(new, head) and (call.spec.ahead or not self._has_gone_past(head)):
             self.progress_at = self._attempt.env.now()
         elif (may_wait and not self.code_changed) or self._has_gone_past(head):
             return False
