@@ -101,6 +101,38 @@ async def test_a_new_result_does_not_overtake_others_when_a_step_is_rolled_back(
         assert await output(session, "m") == ["first", "second"]
 
 
+async def test_a_step_that_has_lost_a_step_ends_after_the_results_on_record(replaying):
+    def code(is_new):
+        async def agent(turn):
+            async def outer():
+                if not is_new:
+                    await turn.step("removed", int)
+                    await turn.receive("never")
+
+            async def work():
+                await turn.step("outer", outer)
+                order.append("second")
+
+            async def ask():
+                await turn.approve("first")
+                order.append("first")
+
+            order = []
+            await asyncio.gather(work(), ask())
+            return order
+
+        return agent
+
+    agent = Deploys(code(is_new=False))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed")
+        first = await asked(session)
+        await agent.deploy(runtime, code(is_new=True))
+        await session.approve(first.id)
+        assert await output(session, "m") == ["first", "second"]
+
+
 @pytest.mark.parametrize("amount", [(), (5,)], ids=["no data", "equal data"])
 @pytest.mark.parametrize("change", ["steps removed", "question added"])
 async def test_no_task_gets_the_record_of_one_that_is_yet_to_start(opened, change, amount):

@@ -328,8 +328,8 @@ class Replay:
 
     def _is_to_come(self, id: str) -> bool:
         """A call is not if a replay has gone past it, or if one around it has its result."""
-        calls = self._record.calls
-        around = map(calls.get, calls[id].spec.inside)
+        call = self._record.target(id)
+        around = map(self._record.calls.get, call.spec.inside if call else ())
         is_answered = any(outer and outer.finished for outer in around)
         return not (is_answered or self._record.marks.get(id, {}).get("skipped"))
 
@@ -400,8 +400,8 @@ class Replay:
         return bool(waiting and waiting.id == head)
 
     def _pass_known_gap(self, head: str) -> bool:
-        """An earlier replay has gone past this result, or an unrecorded timeout came before it."""
-        if self._record.marks.get(head, {}).get("skipped"):
+        """No one is to ask for this result, or an unrecorded timeout came before it."""
+        if not self._is_to_come(head):
             self._delivery.order.set_aside(head)
             return True
         call = self._record.target(head)
