@@ -172,3 +172,49 @@ async def test_no_task_gets_the_record_of_one_that_is_yet_to_start(opened, chang
             await approve(session, "added")
         assert await output(session, "m") == ["old", "new"]
     assert paid == ["old", "new"]
+
+
+@pytest.mark.parametrize("has_paid_both", [True, False])
+async def test_a_new_step_that_looks_like_one_of_another_task_changes_no_order(
+    replaying, has_paid_both
+):
+    paid = []
+
+    def code(is_new):
+        async def agent(turn):
+            async def first():
+                if is_new:
+                    await turn.step("fetch", lambda: "first")
+                await turn.approve("first", preview="first")
+                return "first"
+
+            async def second():
+                await turn.approve("second", preview="second")
+                return await turn.step("fetch", lambda: "second")
+
+            def pay(invoice):
+                return turn.effect("pay", lambda: paid.append(invoice) or invoice)
+
+            receipts = {}
+            for approved in asyncio.as_completed([*map(asyncio.create_task, (first(), second()))]):
+                invoice = await approved
+                if receipts and not has_paid_both:
+                    await turn.approve("end", preview="end")
+                receipts[invoice] = await pay(invoice)
+            if has_paid_both:
+                await turn.approve("end", preview="end")
+            return receipts
+
+        return agent
+
+    agent = Deploys(code(is_new=False))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session, "first")
+        await logged(session, "item.completed")
+        await approve(session, "second")
+        end = await asked(session, "end")
+        await agent.deploy(runtime, code(is_new=True))
+        await session.approve(end.id)
+        receipts = await output(session, "m")
+    assert (paid, receipts) == (["first", "second"], {"first": "first", "second": "second"})

@@ -462,9 +462,8 @@ class Replay:
         that call is skipped before any record is taken to have moved.
         """
         delivery, head = self._delivery, self._delivery.order.head()
-        is_removed = head and self._result_is_awaited() and not self._may_have_moved(head)
-        if self._undecided and is_removed:
-            delivery.order.skip(self._may_have_moved)
+        if self._undecided and head and self._is_removed(head):
+            delivery.order.skip(lambda id: not self._is_removed(id))
         elif self._undecided:
             self._decide(list(self._undecided))
         elif self._early:
@@ -483,6 +482,19 @@ class Replay:
             return Next.IDLE  # An answer could still lead back to the path.
         self.code_changed = True
         return Next.GO_ON
+
+    def _is_removed(self, id: str) -> bool:
+        """Whether the task that made a call itself waits for a later result on record.
+
+        Any other task may be waiting for an undecided call, and ask for this one after it.
+        """
+        call, offered = self._record.target(id), self._delivery.order.offered
+        if call is None or self._may_have_moved(id):
+            return False
+        place = self._record.task_of(id), call.spec.inside
+        waiting = (each for each in self._activity.calls if each.id in offered)
+        is_waiting = any((each.task, each.spec.inside) == place for each in waiting)
+        return is_waiting and self._has_gone_past(id)
 
     def _may_have_moved(self, id: str) -> bool:
         """Whether an undecided call could turn out to be the one on record under this id."""
