@@ -6,9 +6,13 @@ from contextlib import suppress
 
 import pytest
 
+import tenure
+from tenure.kernel.model import CLEARED
+from tenure.kernel.rules.effects import Instruction
+from tenure.turn.calls import effects
 from tests.replay.people import Deploys, approve, asked, started
 from tests.replay.test_order import with_a_task_group, with_anyio, with_gather, with_wait
-from tests.support.sessions import logged, output, payloads, reaches
+from tests.support.sessions import logged, output, payloads, question, reaches
 from tests.support.waiting import eventually
 
 
@@ -357,3 +361,34 @@ async def test_a_top_up_pays_for_the_clean_up_of_a_cancelled_turn(opened, is_pau
             await session.top_up(usd=1)
         assert (await session.result("m")).outcome == "cancelled"
     assert world == ["release"]
+
+
+async def test_clean_up_hears_of_a_verdict_that_comes_as_it_is_told_to_wait(opened, monkeypatch):
+    tries, see_through = [], effects._EffectRun._see_through
+
+    def release():
+        tries.append("release")
+        if len(tries) == 1:
+            raise tenure.Uncertain("No reply.")
+
+    async def agent(turn):
+        try:
+            await turn.approve("go on")
+        finally:
+            async with turn.cleanup():
+                await turn.effect("release", release)
+
+    async def slowly(run):
+        instruction, record = await run._begun
+        if instruction is Instruction.WAIT:
+            await session.resolve((await question(session)).id, "retry")
+            await eventually(lambda: run._attempt.record.calls[record.id].status == CLEARED)
+        await see_through(run)
+
+    monkeypatch.setattr(effects._EffectRun, "_see_through", slowly)
+    async with opened(agent, cancel_timeout=30) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await session.interrupt()
+        assert "cleanup" not in await ending(session)
+    assert tries == ["release"] * 2

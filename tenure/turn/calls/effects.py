@@ -162,13 +162,14 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
             attempt.activity.waiters.remove(run.instruction)
         if instruction is None or attempt.stopping:
             await (attempt.halt() if attempt.stopping else attempt.disowned())
+        is_unstarted = record is None or record.status == CLEARED  # As of the reply.
         record = record and attempt.record.keep(record)
         if instruction is Instruction.RECONCILE:
             assert record
             await attempt.ask(await _reconcile(attempt, wanted, record, returns))
         elif instruction is Instruction.WAIT and record and record.blocks:
             await call.wait()
-        elif passes_a_pause and (record is None or record.status == CLEARED):
+        elif instruction is Instruction.ASK_AGAIN and passes_a_pause and is_unstarted:
             await attempt.wait_for_release(call, releases)  # The budget cannot pay for it.
 
 
