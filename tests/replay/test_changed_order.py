@@ -134,7 +134,7 @@ async def test_a_step_that_has_lost_a_step_ends_after_the_results_on_record(repl
 
 
 @pytest.mark.parametrize("amount", [(), (5,)], ids=["no data", "equal data"])
-@pytest.mark.parametrize("change", ["steps removed", "question added"])
+@pytest.mark.parametrize("change", ["steps removed", "first step removed", "question added"])
 async def test_no_task_gets_the_record_of_one_that_is_yet_to_start(opened, change, amount):
     paid = []
 
@@ -155,6 +155,8 @@ async def test_no_task_gets_the_record_of_one_that_is_yet_to_start(opened, chang
             async def pay_now():
                 return await (pay("new") if is_new else asyncio.sleep(0))
 
+            if not is_new and change == "first step removed":
+                await turn.step("removed", int)
             receipts = await asyncio.gather(pay_later(), pay_now())
             await turn.receive("end")
             return receipts
@@ -172,6 +174,68 @@ async def test_no_task_gets_the_record_of_one_that_is_yet_to_start(opened, chang
             await approve(session, "added")
         assert await output(session, "m") == ["old", "new"]
     assert paid == ["old", "new"]
+
+
+async def test_an_added_step_does_not_get_the_result_of_a_task_that_starts_later(replaying):
+    def code(is_new):
+        async def agent(turn):
+            def fetch(page):
+                return turn.step("fetch", lambda: page)
+
+            async def aside():
+                await turn.approve("aside", preview="aside")
+                pages.append("aside")
+
+            pages, beside = [], asyncio.create_task(aside())
+            if is_new:
+                pages.append(await fetch("new"))
+            await turn.approve("first", preview="first")
+            pages.append(await asyncio.create_task(fetch("old")))
+            await beside
+            await turn.approve("end", preview="end")
+            return pages
+
+        return agent
+
+    agent = Deploys(code(is_new=False))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session, "first")
+        await logged(session, "item.completed")
+        await approve(session, "aside")
+        await asked(session, "end")
+        await agent.deploy(runtime, code(is_new=True))
+        await approve(session, "end")
+        assert await output(session, "m") == ["new", "old", "aside"]
+
+
+async def test_an_effect_is_found_although_its_task_is_renamed_and_a_step_removed(replaying):
+    paid = []
+
+    def code(is_new):
+        async def agent(turn):
+            async def pay():
+                return await turn.effect("pay", lambda: paid.append("paid") or "receipt")
+
+            async def settle():
+                return await pay()
+
+            if not is_new:
+                await turn.step("removed", int)
+            receipt = await asyncio.create_task(settle() if is_new else pay())
+            await turn.approve("end")
+            return receipt
+
+        return agent
+
+    agent = Deploys(code(is_new=False))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await agent.deploy(runtime, code(is_new=True))
+        await approve(session)
+        assert await output(session, "m") == "receipt"
+    assert paid == ["paid"]
 
 
 @pytest.mark.parametrize("has_paid_both", [True, False])

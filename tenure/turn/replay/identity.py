@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from msgspec import UNSET
 
 from tenure.kernel.events import Json
 from tenure.kernel.model import APPROVAL, EFFECT, SLEEP
-from tenure.turn.frames import UNKNOWN, BaseCall, CallIds
+from tenure.turn.frames import UNKNOWN, BaseCall, CallIds, Frame
 from tenure.turn.replay.lookalikes import is_opaque
 from tenure.values.data import identity_of
 
@@ -123,6 +123,29 @@ def match_moved(
     for task, recorded in zip(asking, moved, strict=False):
         by_task[task].move_to(recorded)
     ids.decided.update((first.family, call.task) for call in calls)
+
+
+def delayed_in(frame: Frame, open_calls: Iterable[BaseCall]) -> set[str]:
+    """The frame's tasks that wait for a call which the first run had not made at that point."""
+    return {
+        call.task
+        for call in open_calls
+        if call.parent is frame and call.id and not call.finished
+        if not call.record or frame.attempt.record.is_ahead(call.record)
+    }
+
+
+def lookalikes_come_after(call: BaseCall, seq: int) -> bool:
+    """Whether an opaque call has lookalikes in tasks that have not started, all after `seq`."""
+    frame, ids = call.parent, call.parent.ids
+    assert ids
+    firsts = [
+        ids.record.calls.get(next(iter(of_task)))
+        for task, of_task in ids.unclaimed.get(call.family, {}).items()
+        if not frame.has_spawned(task)
+    ]
+    are_later = all(each is None or each.seq > seq for each in firsts)
+    return bool(firsts) and are_later and is_opaque(call.given)
 
 
 def check_placed(ids: CallIds, call: BaseCall) -> None:

@@ -34,7 +34,7 @@ from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
 from tenure.turn.frames import BaseCall, Frame
 from tenure.turn.replay import divergence
-from tenure.turn.replay.identity import Ambiguous, match_moved
+from tenure.turn.replay.identity import Ambiguous, delayed_in, lookalikes_come_after, match_moved
 from tenure.turn.replay.lookalikes import is_opaque
 from tenure.turn.replay.order import CANCEL, Order
 from tenure.turn.replay.timers import Timeouts
@@ -456,15 +456,11 @@ class Replay:
         )
 
     def _leave_the_record(self) -> Next:
-        """Takes one step off the recorded path. Each may make those after it needless.
-
-        A result behind a removed call may start the task that a lookalike on record belongs to. So
-        that call is skipped before any record is taken to have moved.
-        """
-        delivery, head = self._delivery, self._delivery.order.head()
-        if self._undecided and head and self._is_removed(head):
-            delivery.order.skip(lambda id: not self._is_removed(id))
-        elif self._undecided:
+        """Takes one step off the recorded path. Each may make those after it needless."""
+        delivery = self._delivery
+        if groups := [each for each in self._undecided if not self._must_wait_for_results(each)]:
+            self._decide(groups)
+        elif self._undecided and not self._result_is_awaited():
             self._decide(list(self._undecided))
         elif self._early:
             delivery.caught_up = True
@@ -483,18 +479,24 @@ class Replay:
         self.code_changed = True
         return Next.GO_ON
 
-    def _is_removed(self, id: str) -> bool:
-        """Whether the task that made a call itself waits for a later result on record.
+    def _must_wait_for_results(self, group: str) -> bool:
+        """Whether undecided calls could take the records of tasks that a result is yet to start."""
+        return bool(head := self._next_before_lookalikes(group)) and not self._lead_to(group, head)
 
-        Any other task may be waiting for an undecided call, and ask for this one after it.
-        """
-        call, offered = self._record.target(id), self._delivery.order.offered
-        if call is None or self._may_have_moved(id):
-            return False
-        place = self._record.task_of(id), call.spec.inside
-        waiting = (each for each in self._activity.calls if each.id in offered)
-        is_waiting = any((each.task, each.spec.inside) == place for each in waiting)
-        return is_waiting and self._has_gone_past(id)
+    def _are_new(self, group: str) -> bool:
+        """Whether they come before a result that all their lookalikes on record came after."""
+        return bool(head := self._next_before_lookalikes(group)) and self._lead_to(group, head)
+
+    def _next_before_lookalikes(self, group: str) -> str:
+        order, call = self._delivery.order, next(iter(self._undecided[group]))
+        if (head := order.head()) is None or call.id or self._may_have_moved(head):
+            return ""
+        return head if lookalikes_come_after(call, order.places[head][0]) else ""
+
+    def _lead_to(self, group: str, result: str) -> bool:
+        """Whether a result is of a task that one of the calls is in, or of one under that."""
+        task = f"{self._record.task_of(result)}/"
+        return any(task.startswith(f"{call.task}/") for call in self._undecided[group])
 
     def _may_have_moved(self, id: str) -> bool:
         """Whether an undecided call could turn out to be the one on record under this id."""
@@ -545,24 +547,17 @@ class Replay:
         families = [group for group in groups if not next(iter(self._undecided[group])).id]
         for group in families or groups:
             calls = list(self._undecided[group])
+            frame = calls[0].parent
             try:
                 if families:
-                    match_moved(calls, waiting, self._delayed(calls[0].parent), certain)
+                    delayed = {""} if self._are_new(group) else delayed_in(frame, activity.calls)
+                    match_moved(calls, waiting, delayed, certain)
                 else:
                     self._replace(calls)
             except Ambiguous:
                 self._attempt.fail(divergence.cannot_tell(calls[0]))
                 return
             _wake(calls)
-
-    def _delayed(self, frame: Frame) -> set[str]:
-        """The frame's tasks that wait for a call which the first run had not made at that point."""
-        own = (call for call in self._activity.calls if call.parent is frame and call.id)
-        return {
-            call.task
-            for call in own
-            if not call.finished and (not call.record or self._record.is_ahead(call.record))
-        }
 
     def _replace(self, approvals: list[BaseCall]) -> None:
         for call in approvals:
