@@ -36,13 +36,14 @@ def gauges():
 
 def last_told(log, pid):
     """The latest gauges that a process has printed, if any."""
-    told = re.findall(rf"memory of {pid}: (\{{.*\}})", log)
+    told = re.findall(rf"memory of {pid}: (\{{.*?\}})", log)
     return json.loads(told[-1]) if told else None
 
 
 def _tell():
     while True:
-        print(f"memory of {os.getpid()}: {json.dumps(gauges())}", flush=True)
+        line = f"memory of {os.getpid()}: {json.dumps(gauges())}\n"
+        os.write(1, line.encode())  # In one write, since other processes share the log.
         time.sleep(1)
 
 
