@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import subprocess
 import time
 from collections.abc import Callable
@@ -39,8 +38,10 @@ class ClusterHarness(ChaosHarness):
         }
 
     def restart_postgres(self) -> None:
-        """Restarts PostgreSQL, by a crash or by a fast shutdown."""
-        self._postgres.stop(self.random.choice([signal.SIGQUIT, signal.SIGINT]))
+        """Restarts PostgreSQL, by a crash or by a fast shutdown, which ends as one if it drags."""
+        if self.random.random() < 0.5:
+            self._postgres.shut_down()
+        self._postgres.stop()
         time.sleep(self.random.choice([0, 0.5]))
         self._postgres.start()
 
@@ -52,7 +53,8 @@ class ClusterHarness(ChaosHarness):
             on_failure.pop_all()
         primary, self._postgres = self._postgres, standby
         if away := self.random.random() < 0.5:
-            standby.stop(signal.SIGINT)
+            standby.shut_down()
+            standby.stop()
             time.sleep(0.5)
         primary.__exit__()
         if away:

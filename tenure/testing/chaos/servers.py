@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 from tenure.kernel.errors import CannotStart
 
 PASSWORD = secrets.token_hex(12)
-_TIMEOUT_SECONDS = 60
+_TIMEOUT_SECONDS, _SHUTDOWN_SECONDS = 60, 10
 
 
 class PrivateServer:
@@ -143,6 +143,13 @@ class Postgres(PrivateServer):
             words = (self.folder / "data" / "postmaster.pid").read_text().split()
             return words[:1] == [str(self.process.pid)] and words[-1] in ("ready", "standby")
         return False
+
+    def shut_down(self) -> None:
+        """Asks for a fast shutdown, and waits a while. Only `stop` makes sure that it has ended."""
+        assert self.process
+        self.process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_SHUTDOWN_SECONDS)
 
     def sql(self, statement: str) -> list[Any]:
         import psycopg
