@@ -28,10 +28,11 @@ from tenure.testing.programs import state
 from tenure.testing.programs.calls import signal_name
 from tenure.testing.programs.tree import AstNode
 from tenure.testing.recorder import Recorder, Violation
+from tenure.turn.replay.replay import OWN_CODE_TIMEOUT
 from tests.simulation.store import Database, MemoryBlobs, MemoryStore
 from tests.support.systems import runtime_of
 
-PATIENCE = 20
+PATIENCE = OWN_CODE_TIMEOUT + 10
 """Seconds without a note or a commit, after which the programs that are left count as hung."""
 
 _CRASHES_MAX = _KILLS_MAX = 2
@@ -71,7 +72,7 @@ class Trial:
         waiting = random.choice([0, 0, 1, Limits().max_waiting, Limits().max_waiting])
         concurrency = Random(f"limits {seed}").choice([0, 0, 1, 2])
         shared = {programs.LIMIT: {"concurrency": concurrency}} if concurrency else None
-        self.limits = Limits(max_waiting=waiting, cancel_timeout=PATIENCE / 2, limits=shared)
+        self.limits = Limits(max_waiting=waiting, cancel_timeout=10.0, limits=shared)
         self.database, self.blobs, self.notes = Database(), MemoryBlobs(), defaultdict(list)
         self.counts, self.moved_at = Counter(), time.monotonic()
         self.deploys = Random(f"deploys {seed}").random() < 0.5
@@ -183,7 +184,7 @@ class Trial:
             if name in busy and self._is_held_by_a_race(tree, logs[name]):
                 self.counts["held by a race"] += 1
             elif name in busy:
-                faults += [Violation("every program ends", name, f"It hung for {PATIENCE} s.")]
+                faults += [Violation("every program ends", name, f"It hung for {PATIENCE:.0f} s.")]
             elif any(note["saw"] == "began" for note in notes[name]):
                 faults += self._judge_the_end(name, endings, notes[name])
             faults += programs.check(notes[name], endings)
