@@ -49,7 +49,8 @@ _SECONDS_A_GENERATION = 15
 _SCHEDULES, _MISSED = ("first", "second"), ("latest", "skip")
 _CRASHES = ("actor.crashed", "attempt.crashed", "call_failed", "callback_failed", "system.failed")
 _TURN_OR_RECOVERY = ("turn.", "session.recovery.")
-_KILLED_WORKER = "Its process died of SIGKILL."
+_BY_CHAOS = ("Its process died of SIGKILL.", "blocked for longer than worker_block_timeout")
+"""What a host logs of a worker that was killed, or that it killed for being frozen."""
 
 
 def main() -> None:
@@ -271,5 +272,5 @@ class _CrashHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         line = record.getMessage()
-        if any(crash in line for crash in _CRASHES) and _KILLED_WORKER not in line:
+        if any(each in line for each in _CRASHES) and not any(each in line for each in _BY_CHAOS):
             self._recorder.note("wrong", "", detail=line)
