@@ -1,6 +1,7 @@
 """Runs a range of seeds, or with --seed tells the whole story of one."""
 
 import argparse
+import gc
 import sys
 from collections import Counter
 
@@ -32,19 +33,24 @@ def tell_story(world):
             print(f"{when:9.4f} {what}")
 
 
+def run_seed(seed, totals):
+    world = world_of(seed)
+    if violations := world.run():
+        totals[seeds.FAILED] += 1
+        print(report(seed, violations, type(world)), flush=True)
+    commits = (what for _, what in world.trace if isinstance(what, Append))
+    totals.update(_COUNTED[v.type] for c in commits for v in c.events if v.type in _COUNTED)
+    totals.update(world.faults)
+    totals.update(world.counts)
+    totals.update(note["saw"] for note in world.recorder.notes)
+    totals["runs on several hosts"] += world.clustered
+
+
 def run_range(part, job):
     totals = Counter()
     for seed in part:
-        world = world_of(seed)
-        if violations := world.run():
-            totals[seeds.FAILED] += 1
-            print(report(seed, violations, type(world)), flush=True)
-        commits = (what for _, what in world.trace if isinstance(what, Append))
-        totals.update(_COUNTED[v.type] for c in commits for v in c.events if v.type in _COUNTED)
-        totals.update(world.faults)
-        totals.update(world.counts)
-        totals.update(note["saw"] for note in world.recorder.notes)
-        totals["runs on several hosts"] += world.clustered
+        run_seed(seed, totals)
+        gc.collect(0)  # The run's garbage is still in the processor's cache.
     return totals
 
 
