@@ -95,7 +95,7 @@ class Shares:
         if message.verb == "lend":
             return limit.lend(session.claimed[claim], message.child)
         if message.verb == "keep":
-            session.runs[claim] = ""
+            session.runs[claim] = message.run
             return None
         if message.run:
             session.runs[claim] = message.run

@@ -105,7 +105,8 @@ class UseLimit(NamedTuple):
       `around` the call may not have this one inside it, the reply is that limit's name.
     - `start` says that the call begins. With a `run`, the share lasts until that one's `RunEnded`.
     - `lend` says that the call waits for the sub-agent `child`, which may borrow the share.
-    - `keep` says that a thread still uses the share, which then lasts until its `return`.
+    - `keep` says that a thread still uses the share, which then lasts until its `return`. With
+      a `run`, it says that one is about to, and the share lasts until that one's `RunEnded`.
     - `hold` says that the provider wants no calls for `hold` seconds.
     - `return` gives the share back, or leaves the queue for it.
     """

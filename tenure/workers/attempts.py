@@ -105,7 +105,7 @@ class RemoteAttempts:
             self.runs[key, last.run] = _Run(sender, last.spec.call)
         elif kind is RunEnded:
             self.runs.pop((key, last.run), None)
-        elif kind is UseLimit and last.verb == "keep":
+        elif kind is UseLimit and last.verb == "keep" and not last.run:
             self._kept_shares[sender, last.share] = last
         elif kind is UseLimit and last.verb == "return":
             self._kept_shares.pop((sender, last.share), None)

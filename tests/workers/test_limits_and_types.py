@@ -4,7 +4,8 @@ import os
 import signal
 from pathlib import Path
 
-from tests.support.sessions import logged, outcome_of, output, output_of, question
+from tenure.actors.shares import Shares
+from tests.support.sessions import logged, outcome_of, output, output_of, path_of, question
 from tests.support.waiting import eventually
 from tests.workers.support import is_gone, pooled, serving
 
@@ -76,6 +77,31 @@ async def test_a_dead_workers_shares_come_back_and_its_waiting_turns_keep_their_
             await output(runtime.session(name), "m")
         [use] = await runtime.limits()
         assert (use.in_use, use.waiting) == (0, 0)
+
+
+async def test_an_effect_keeps_its_share_if_its_actor_dies_before_it_is_known_to_have_begun(
+    world, monkeypatch
+):
+    use = Shares.use
+
+    def hear_of_no_start(shares, sender, message, reply):
+        return None if message.verb == "start" else use(shares, sender, message, reply)
+
+    monkeypatch.setattr(Shares, "use", hear_of_no_start)
+    Path("limited.py").write_text(LIMITED)
+    async with pooled("limited.py:agent", limits={"api": {"concurrency": 1}}) as runtime:
+        first, second = runtime.session("first"), runtime.session("second")
+        await first.send("effect", input_id="m")
+        await world.reached("first")
+        await second.send("effect", input_id="m")
+        await logged(second, "turn.suspended")
+        await runtime.kill(path_of(first))
+        await logged(first, "turn.suspended")
+        [api] = await runtime.limits()
+        assert [waiter.session_id for waiter in api.waiters] == ["second"]
+        world.open_all()
+        await output(first, "m")
+        await output(second, "m")
 
 
 async def test_the_share_of_a_thread_that_never_ends_comes_back_with_its_workers_end():

@@ -289,8 +289,11 @@ class _EffectRun:
             attempt.channel.send(RunEnded(self.id))
 
     async def _still_has_turn(self) -> bool:
-        if self._env.in_worker and not await self._attempt.channel.request(CheckRun(self.id)):
-            return False
+        if self._env.in_worker:
+            if self._share:
+                self._share.keep_for(self.id)
+            if not await self._attempt.channel.request(CheckRun(self.id)):
+                return False
         return await self._attempt.still_owned()
 
     def _called_off(self) -> bool:

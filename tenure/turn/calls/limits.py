@@ -97,6 +97,10 @@ class Share:
         self._call.share = self
         self._attempt.channel.send(UseLimit("start", self._number, self.limit, run=run))
 
+    def keep_for(self, run: str) -> None:
+        """An effect is about to start in a worker, whose word of that may come after a fence."""
+        self._attempt.channel.send(UseLimit("keep", self._number, self.limit, run=run))
+
     def lend(self, child: str) -> None:
         """The call is about to wait for that sub-agent, whose own calls may run on this share."""
         self._attempt.channel.send(UseLimit("lend", self._number, self.limit, child=child))
