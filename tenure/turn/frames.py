@@ -333,6 +333,11 @@ class CallIds:
         """Families, each with a task whose calls in it need no more deciding."""
         return set()
 
+    @cached_property
+    def latest(self) -> dict[tuple[str, str], int]:
+        """For a family and a task, the number of the id that it has taken last on a replay."""
+        return {}
+
     def _index(self, record: Record, parent: str | None) -> None:
         self.unclaimed: dict[str, dict[str, OrderedDict[str, None]]] = {}
         self.sleeps: dict[str | None, OrderedDict[str, None]] = {}

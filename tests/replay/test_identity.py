@@ -572,3 +572,39 @@ async def test_a_retry_that_is_given_up_before_it_starts_leaves_the_action_id_to
     async with tenure.open(agent, limits={"bank": {"concurrency": 1}}) as runtime:
         await output_of(runtime.session())
     assert len(ids) == 2 and ids[0] == ids[1]
+
+
+async def test_a_tasks_later_call_takes_no_earlier_id_that_was_left_unused(replaying):
+    has_replayed = asyncio.Event()
+
+    async def agent(turn):
+        async def slow():
+            await has_replayed.wait()
+            return "slow"
+
+        def fetch(page):
+            return turn.step("fetch", lambda: slow() if page == "slow" else page)
+
+        async def aside():
+            if has_replayed.is_set():
+                await turn.approve("aside", preview="aside")
+            return await fetch("slow")
+
+        beside = asyncio.create_task(aside())
+        await asyncio.sleep(0)
+        pages = [await fetch("first")]
+        await turn.receive("go on")
+        pages.append(await fetch("second"))
+        return [*pages, await beside]
+
+    async with replaying(agent, shutdown_timeout=0.05) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed")
+        await session.pause()
+        await runtime.restart()
+        has_replayed.set()
+        await session.signal("go on")
+        await session.resume()
+        await logged(session, "item.completed", times=3)
+        await approve(session, "aside")
+        assert await output(session, "m") == ["first", "second", "slow"]

@@ -49,6 +49,7 @@ def claim(
         found = askings[0] if askings[0] in alike else _next_free(ids, call, pass_over)
     if found:
         ids.take(found)
+        ids.latest[call.family, call.task] = int(found.rpartition(".")[2])
     return found
 
 
@@ -80,9 +81,12 @@ def _follows_format_1(ids: CallIds, call: BaseCall, id: str) -> bool:
 
 
 def _next_free(ids: CallIds, call: BaseCall, pass_over: Callable[[str], None]) -> str:
-    record = ids.record
+    """A task's lookalikes are matched in the order of their numbers, so those must rise."""
+    record, latest = ids.record, ids.latest.get((call.family, call.task), -1)
     while True:
         id = ids.next_number(call.family)
+        if id not in record.calls and int(id.rpartition(".")[2]) < latest:
+            continue
         if call.parent.retrying and record.superseded(id):
             pass_over(id)
         elif record.task_of(id) is None and id not in ids.taken:
