@@ -321,7 +321,7 @@ class CallIds:
     @cached_property
     def families(self) -> set[str]:
         """The families that the frame had on record."""
-        return {*map(_family, self.record.children.get(self._parent, ()))}
+        return {*map(family_of, self.record.children.get(self._parent, ()))}
 
     @cached_property
     def older(self) -> dict[str, Json]:
@@ -341,10 +341,10 @@ class CallIds:
     def _index(self, record: Record, parent: str | None) -> None:
         self.unclaimed: dict[str, dict[str, OrderedDict[str, None]]] = {}
         self.sleeps: dict[str | None, OrderedDict[str, None]] = {}
-        for id in sorted(record.children.get(parent, ()), key=_number):
+        for id in sorted(record.children.get(parent, ()), key=number_of):
             call, task = record.calls.get(id), record.task_of(id)
             if task is not None and not (call and call.kind == TIMER):
-                by_task = self.unclaimed.setdefault(_family(id), {})
+                by_task = self.unclaimed.setdefault(family_of(id), {})
                 by_task.setdefault(task, OrderedDict())[id] = None
         for id in record.children.get(parent, ()):
             if (call := record.calls.get(id)) and call.kind == SLEEP:
@@ -360,13 +360,13 @@ class CallIds:
 
     def take(self, id: str) -> None:
         self.taken.add(id)
-        if by_task := self.unclaimed.get(_family(id)):
+        if by_task := self.unclaimed.get(family_of(id)):
             task = str(self.record.task_of(id))
             by_task.get(task, OrderedDict()).pop(id, None)
             if task in by_task and not by_task[task]:
                 del by_task[task]
             if not by_task:
-                del self.unclaimed[_family(id)]
+                del self.unclaimed[family_of(id)]
         if self.sleeps and (call := self.record.calls.get(id)):
             self.sleeps.get(call.task, OrderedDict()).pop(id, None)
 
@@ -374,11 +374,11 @@ class CallIds:
         return self.on_record and family in self.unclaimed
 
 
-def _family(id: str) -> str:
+def family_of(id: str) -> str:
     return id.rpartition(".")[0]
 
 
-def _number(id: str) -> int:
+def number_of(id: str) -> int:
     return int(id.rpartition(".")[2])
 
 

@@ -9,7 +9,7 @@ from msgspec import UNSET
 
 from tenure.kernel.events import Json
 from tenure.kernel.model import APPROVAL, EFFECT, SLEEP
-from tenure.turn.frames import UNKNOWN, BaseCall, CallIds, Frame
+from tenure.turn.frames import UNKNOWN, BaseCall, CallIds, Frame, number_of
 from tenure.turn.replay.lookalikes import is_opaque
 from tenure.values.data import identity_of
 
@@ -49,7 +49,7 @@ def claim(
         found = askings[0] if askings[0] in alike else _next_free(ids, call, pass_over)
     if found:
         ids.take(found)
-        ids.latest[call.family, call.task] = int(found.rpartition(".")[2])
+        ids.latest[call.family, call.task] = number_of(found)
     return found
 
 
@@ -85,7 +85,7 @@ def _next_free(ids: CallIds, call: BaseCall, pass_over: Callable[[str], None]) -
     record, latest = ids.record, ids.latest.get((call.family, call.task), -1)
     while True:
         id = ids.next_number(call.family)
-        if id not in record.calls and int(id.rpartition(".")[2]) < latest:
+        if id not in record.calls and number_of(id) < latest:
             continue
         if call.parent.retrying and record.superseded(id):
             pass_over(id)

@@ -32,7 +32,7 @@ from tenure.kernel.model import (
 )
 from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
-from tenure.turn.frames import BaseCall, Frame
+from tenure.turn.frames import BaseCall, Frame, family_of
 from tenure.turn.replay import divergence
 from tenure.turn.replay.identity import Ambiguous, delayed_in, lookalikes_come_after, match_moved
 from tenure.turn.replay.lookalikes import is_opaque
@@ -161,7 +161,7 @@ class Replay:
         """
         latest = self._asked_again.get(id)
         if not (latest and latest.id in self.unclaimed):
-            family, earlier = id.rpartition(".")[0], (latest and latest.spec.replaces) or ()
+            family, earlier = family_of(id), (latest and latest.spec.replaces) or ()
             latest = self._record.calls.get(next((v for v in earlier if v.startswith(family)), id))
         return [latest.id, *(latest.spec.replaces or ())] if latest else [id]
 
@@ -502,7 +502,7 @@ class Replay:
         """Whether an undecided call could turn out to be the one on record under this id."""
         call = self._record.target(id)
         is_approval = call and call.kind == APPROVAL and call.name in self._undecided
-        return bool(is_approval or id.rpartition(".")[0] in self._undecided)
+        return bool(is_approval or family_of(id) in self._undecided)
 
     def _stop_at(self, call: BaseCall) -> None:
         """Ends a new effect that keeps the replay from what is on record.
