@@ -138,6 +138,40 @@ async def test_an_interrupt_ends_a_turn_whose_effects_the_code_has_come_past():
     assert ledger() == [*BEFORE_THE_QUESTION, "release"]
 
 
+OUTLASTS_THE_CANCEL = edited(
+    MAIL,
+    f"""    async def book():
+        await turn.effect("book", did, "book")
+        try:
+            await turn.approve("ok?")
+        except asyncio.CancelledError:
+            return "stopped"
+
+    async def release():
+        await asyncio.Event().wait()
+        did("release")
+
+    try:
+        await turn.step("book", book)
+    finally:
+        async with turn.cleanup():
+            await turn.effect("release", release, idempotent=True)
+{MAIL}""",
+)
+
+
+async def test_a_step_that_ended_after_the_cancel_answers_for_its_effects():
+    async with running(OUTLASTS_THE_CANCEL, shutdown_timeout=0.05, cancel_timeout=600) as session:
+        await session.send("go", input_id="1")
+        await question(session)
+        await session.interrupt()
+        await logged(session, "item.started", 3)
+    quicker = edited("await asyncio.Event().wait()", "pass", source=OUTLASTS_THE_CANCEL)
+    async with running(quicker, cancel_timeout=600) as session:
+        assert (await session.result("1")).outcome == "cancelled"
+    assert ledger() == ["find", "coupon", "book", "release"]
+
+
 async def test_a_retry_counts_for_the_version_whose_record_it_has():
     failing = edited("    if not await", "    1 / 0\n    if not await")
     async with running(failing, app_version="a") as session:

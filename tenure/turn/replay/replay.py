@@ -239,15 +239,20 @@ class Replay:
     def missed_effects(self) -> list[Call]:
         """The unasked effects that a cancelled replay must get past to find its clean-up.
 
-        It enters no effect again, so those inside one are not among them.
+        It enters no effect again, nor a step whose result came after the cancel, so those inside
+        one are not among them.
         """
-        calls = self._record.calls
+
+        def is_not_entered(id: str) -> bool:
+            call = self._record.calls.get(id)
+            is_answered = call and call.finished and id not in self.unclaimed
+            return bool(is_answered or (call and call.kind == EFFECT))
+
         return [
             each
             for each in self.unasked()
             if each.kind == EFFECT and self.binding.get(each.id, "") is None
-            if not each.spec.in_cleanup
-            if not any(id in calls and calls[id].kind == EFFECT for id in each.spec.inside)
+            if not (each.spec.in_cleanup or any(map(is_not_entered, each.spec.inside)))
         ]
 
     def off_path(self) -> str | None:
