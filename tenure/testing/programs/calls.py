@@ -35,7 +35,8 @@ async def _call_once(scope: _Scope, node: AstNode) -> None:
     if limit:
         run.note("throttled", place=node.place)
     if node.kind == "step":
-        retries = options.get("retries", 0)
+        if retries := options.get("retries", 0):
+            run.note("may retry", place=node.place, inside=[each.place for each in node.walk()])
         pending = run.turn.step(name, passed[0], *passed[1:], key=key, retries=retries, limit=limit)
     else:
         reconcile = job_at(scope, node).look_up if options.get("reconcile") else None

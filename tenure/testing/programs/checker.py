@@ -146,9 +146,13 @@ def _answers_in_time(history: _ProgramHistory) -> Iterator[str]:
 
 
 def _withdrawn(history: _ProgramHistory) -> Iterator[str]:
-    """A question that was given up on takes no answer, unless it was asked a second time."""
+    """A question that was given up on takes no answer, unless it was asked a second time.
+
+    A step's next try asks a second time, though a crash may put that try in another run.
+    """
     asks = Counter((note["place"], note["run"]) for note in history.saw["asked"])
     asked_again = {place for (place, _), times in asks.items() if times > 1}
+    asked_again.update(place for note in history.saw["may retry"] for place in note["inside"])
     still_open = {
         note["place"]: history.showing_of(note)
         for note in history.saw["answered"]

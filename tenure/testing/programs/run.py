@@ -7,6 +7,7 @@ Each of these notes names its `program` and its `run`:
 | `began`    | `turn`, `version`, `may_fail`      | The agent function was entered.              |
 | `asked`    | `place`, `kind`, `seconds`         | It makes a recorded call or sets a deadline. |
 | `throttled`| `place`                            | The call is under the shared limit.          |
+| `may retry`| `place`, `inside`                  | The step has retries, and these places in it.|
 | `entered`  | `place`, `action`, `idempotent`    | A step's or an effect's function runs.       |
 | `landed`   | `place`, `action`, `idempotent`    | An effect changed the world.                 |
 | `got`      | `place`, `lane`, `value`, `failed` | A call returned or raised.                   |
