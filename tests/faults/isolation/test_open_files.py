@@ -16,29 +16,20 @@ from tests.support.waiting import DEADLINE, eventually
 
 LIMIT = 96
 APP = "tests.faults.isolation.test_open_files:agent"
-_files = ExitStack()
-
-
-def take_every_file():
-    while True:
-        try:
-            _files.enter_context(socket.socket())
-        except OSError:
-            return
 
 
 async def agent(turn):
-    if turn.text == "take every file":
-        take_every_file()
-    elif turn.text == "give them back":
-        _files.close()
     return turn.text
+
+
+def allow_files(host, count):
+    psutil.Process(host.process.pid).rlimit(resource.RLIMIT_NOFILE, (count, LIMIT))
 
 
 @pytest.fixture
 async def host(home, tmp_path):
     async with sidecar(APP, home, socket=tmp_path / "s") as host:
-        psutil.Process(host.process.pid).rlimit(resource.RLIMIT_NOFILE, (LIMIT, LIMIT))
+        allow_files(host, LIMIT)
         host.addresses = {
             "tcp": (socket.AF_INET, ("127.0.0.1", urlsplit(host.url).port)),
             "unix": (socket.AF_UNIX, str(tmp_path / "s")),
@@ -67,20 +58,21 @@ async def test_a_crowd_of_connections_leaves_files_for_the_store(host, transport
             assert psutil.Process(host.process.pid).num_fds() < LIMIT
     async with tenure.connect(host.url, token=host.token) as runtime:
         assert await output_of(runtime.session("new")) == "go"
-    assert host.log.read_text().count("open files") <= 1
+    assert host.log.read_text().count("connection.refused") <= 1
 
 
-async def test_a_newcomer_waits_quietly_while_an_agent_holds_every_file(host):
+async def test_a_newcomer_waits_quietly_while_no_file_can_be_opened(host):
+    """The limit changes at once. Files that an agent closes come free one by one."""
     async with tenure.connect(host.url, token=host.token) as runtime:
         session = runtime.session("s")
         await output_of(session)
-        await output_of(session, "take every file")
+        allow_files(host, 0)
         with ExitStack() as sockets:
             newcomer = crowd(host, "tcp", 1, sockets)
-            await eventually(lambda: "open files" in host.log.read_text())
+            await eventually(lambda: "connection.refused" in host.log.read_text())
             for _ in range(20):
                 assert await output_of(session) == "go"
-            await output_of(session, "give them back")
+            allow_files(host, LIMIT)
             newcomer.sendall(b"GET /healthz HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
             assert (await asyncio.to_thread(newcomer.recv, 12)) == b"HTTP/1.1 200"
-    assert host.log.read_text().count("open files") == 1
+    assert host.log.read_text().count("connection.refused") == 1
