@@ -6,7 +6,7 @@ import pytest
 
 import tenure
 from tenure import testing
-from tenure.turn.replay import replay
+from tenure.turn.replay import replay, unblocking
 from tests.deploys.shop import held
 from tests.integrations import frameworks
 from tests.support.sessions import log, output, output_of, question
@@ -153,7 +153,7 @@ async def test_steering_keeps_its_place_when_a_graphs_middleware_comes_or_goes(
 @pytest.mark.parametrize("build", [pydantic_ai, openai_agents, langgraph])
 async def test_a_renamed_tool_holds_the_turn(model, shop, build, monkeypatch):
     monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 0.2)
-    monkeypatch.setattr(replay, "OWN_CODE_TIMEOUT", 0.2)
+    monkeypatch.setattr(unblocking, "OWN_CODE_TIMEOUT", 0.2)
     done, mail, refund = shop
 
     def notify(to: str) -> str:

@@ -28,7 +28,7 @@ from tenure.testing.programs import state
 from tenure.testing.programs.calls import signal_name
 from tenure.testing.programs.tree import AstNode
 from tenure.testing.recorder import Recorder, Violation
-from tenure.turn.replay.replay import OWN_CODE_TIMEOUT
+from tenure.turn.replay.unblocking import OWN_CODE_TIMEOUT
 from tests.simulation.store import Database, MemoryBlobs, MemoryStore
 from tests.support.systems import runtime_of
 

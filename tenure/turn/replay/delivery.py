@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Payload
@@ -17,9 +18,12 @@ from tenure.turn.base import BaseAttempt
 from tenure.turn.channel import AttemptChannel
 from tenure.turn.frames import BaseCall, CallIds, Frame
 from tenure.turn.record import Record, is_asked_for
-from tenure.turn.replay.order import CANCEL, CANCEL_REST, HandOver, NotYet, Order
-from tenure.turn.replay.replay import Next, Replay
+from tenure.turn.replay.order import CANCEL, CANCEL_REST, HandOver, Next, NotYet, Order
 from tenure.turn.replay.timers import Timeouts
+
+if TYPE_CHECKING:
+    from tenure.turn.replay.replay import Replay
+    from tenure.turn.replay.unblocking import Unblocker
 
 SUSPEND_AFTER, SUSPEND_OWN_CODE_AFTER = 0.02, 1.0
 """How long a turn waits before it is suspended: as a rule, and with a task in its own code."""
@@ -45,6 +49,7 @@ class Delivery:
         self.waiting: dict[str, BaseCall] = {}
         """The open calls, by the call whose result they get."""
         self.replay: Replay | None = None
+        self._unblocker: Unblocker | None = None
         self._order: Order | None = None
         self._timers: Timeouts | None = None
         self._last: Call | None = None
@@ -71,7 +76,10 @@ class Delivery:
         return bool(self._timers and self._timers.running)
 
     def replaying(self) -> Replay:
-        self.replay = self.replay or Replay(self._attempt, self._activity, self)
+        if self.replay is None:
+            from tenure.turn.replay.replay import Replay  # A first turn starts sooner without it.
+
+            self.replay = Replay(self._attempt, self._activity, self)
         return self.replay
 
     # ---- What the agent does ----
@@ -237,7 +245,7 @@ class Delivery:
     def release(self) -> None:
         if self._look:
             self._look.cancel()
-        self._order = self._timers = self.replay = None
+        self._order = self._timers = self.replay = self._unblocker = None
 
     def _next(self) -> None:
         attempt, self._probing = self._attempt, False
@@ -267,7 +275,14 @@ class Delivery:
         if order.advance():
             replay.progress_at = attempt.env.now()
             return Next.GO_ON
-        return Next.GO_ON if self.caught_up and replay.release_early() else replay.unblock()
+        return Next.GO_ON if self.caught_up and replay.release_early() else self._unblock()
+
+    def _unblock(self) -> Next:
+        if self._unblocker is None:
+            from tenure.turn.replay.unblocking import Unblocker
+
+            self._unblocker = Unblocker(self._attempt, self._activity, self)
+        return self._unblocker.unblock()
 
     def _consider_suspending(self) -> None:
         attempt, activity = self._attempt, self._activity

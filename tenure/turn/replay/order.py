@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
+from enum import Enum, auto
 from heapq import heappop, heappush
 from typing import TypeAlias
 
@@ -14,6 +15,16 @@ CANCEL, CANCEL_REST = "cancel", "cancel the rest"
 """The two steps of a cancel, which have places as results do."""
 
 HandOver: TypeAlias = Callable[[], None]
+
+
+class Next(Enum):
+    """What follows a try at handing a result over."""
+
+    GO_ON = auto()
+    WAIT = auto()
+    """Something that is under way may yet help."""
+    IDLE = auto()
+    """Only the session can help."""
 
 
 class NotYet(Exception):
