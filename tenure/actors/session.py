@@ -443,7 +443,7 @@ class SessionActor(Actor):
 
     def _review_shares(self, shares: Shares) -> None:
         """A share may be granted just as the attempt leaves memory, and then wakes no one."""
-        shares.review(self._key)
+        shares.review(self._key, in_line=bool(turns.awaited_limits(self._session)))
         could_run = self.alive and not (self._attempt.number or self._winding_down)
         if could_run and self._slot.needs_replay(self._session):
             self._address.call(Ask(c.Wake()), ignore)

@@ -104,7 +104,13 @@ class Shares:
     def run_ended(self, key: SessionKey, run: str) -> None:
         if session := self._sessions.get(key):
             for claim in [claim for claim, each in session.runs.items() if each == run]:
+                self._count_as_started(session.claimed[claim])
                 self._release(session, claim)
+
+    def _count_as_started(self, ticket: Ticket) -> None:
+        """A call may have begun just as its attempt was lost, with no word of it."""
+        if ticket.status == "granted":
+            self._limits[ticket.limit].start(ticket)
 
     def _out_of_order(self, message: UseLimit) -> str | None:
         """A limit around the call that the setting lists after the call's own.
@@ -160,8 +166,11 @@ class Shares:
 
     # ---- For sessions ----
 
-    def review(self, key: SessionKey) -> None:
-        """Brings the session's tickets in line with what has become of its turn."""
+    def review(self, key: SessionKey, *, in_line: bool) -> None:
+        """Brings the session's tickets up to date with its turn.
+
+        A turn that is `in_line` is suspended for a limit, and so has not used what it was granted.
+        """
         session = self._sessions.get(key)
         if session is None:
             return
@@ -172,6 +181,8 @@ class Shares:
         for claim, ticket in list(session.claimed.items()):
             if claim[0].attempt != attempt and claim not in session.runs:
                 del session.claimed[claim]
+                if not in_line:
+                    self._count_as_started(ticket)
                 if ticket.status == "started" or ticket.nested:
                     over.append(ticket)
                 else:

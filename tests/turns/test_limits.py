@@ -14,6 +14,7 @@ from tenure.host.assembly import as_toml
 from tenure.host.host import host_of
 from tenure.host.settings import load_settings
 from tenure.testing import throwaway
+from tenure.turn.calls.limits import Share
 from tests.cli.commands import command
 from tests.support.sessions import logged, outcome_of, output, output_of, question
 from tests.support.waiting import eventually
@@ -170,6 +171,21 @@ async def test_per_minute_holds_across_restarts(provider, how):
         assert provider.calls == [*"abc"]
         await runtime.advance(30)
         assert await output(runtime.session("d"), "m") == "d"
+
+
+async def test_a_call_that_begins_as_its_actor_is_killed_counts(provider, monkeypatch):
+    """The kill comes before the attempt's word that the call has begun."""
+    async with throwaway(provider.agent, limits={"api": {"per_minute": 1}}) as runtime:
+        with monkeypatch.context() as patch:
+            patch.setattr(Share, "start", lambda self: None)
+            await runtime.session("s").send("slow", input_id="m")
+            await eventually(lambda: provider.calls)
+        await runtime.kill("/sessions/default/s")
+        await reaches(runtime, last_minute=1, waiting=1)
+        assert provider.calls == ["slow"]
+        provider.gate.set()
+        await runtime.advance(60)
+        assert await output(runtime.session("s"), "m") == "slow"
 
 
 async def test_a_restart_counts_at_most_a_tenth_of_per_minute_too_many_and_not_for_long(provider):
