@@ -102,7 +102,9 @@ async def test_a_turn_that_waits_in_quarantine_is_not_shown_as_running(page, ser
         await world.reached(times=2)
         await host.crash_and_restart()
         await world.reached(times=4)
-    await sign_in(page, await serve(max_active=1), "tree")
+    served = await serve(max_active=1)
+    await world.reached(times=5)  # Until the first round begins, both of them wait.
+    await sign_in(page, served, "tree")
     await expect(
         page.get_by_title("/sessions/default/").filter(has_text="quarantined")
     ).to_be_visible()

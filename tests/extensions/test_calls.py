@@ -142,19 +142,20 @@ async def test_a_program_that_dies_before_it_is_ready_leaves_nothing_uncertain(
 
 
 @pytest.mark.parametrize(
-    ("order", "words"),
-    [(("read", "stall"), "was silent for 3 s"), (("read", "babble"), "broke the control protocol")],
+    ("how", "stall", "words"),
+    [("stall", 3, "was silent for 3 s"), ("babble", 60, "broke the control protocol")],
 )
 @pytest.mark.usefixtures("no_sandbox")
-async def test_a_child_that_misuses_its_channel_is_stopped(bench, home, log, order, words):
-    set_policy(home, "limits.stall = 3")
-    error = await bench.call(*doing(order[0], log, order[1]))
+async def test_a_child_that_misuses_its_channel_is_stopped(bench, home, log, how, stall, words):
+    set_policy(home, f"limits.stall = {stall}")
+    error = await bench.call(*doing("read", log, how))
 
     assert error["outcome"] == "execution_failed" and words in error["message"]
     assert not any(map(is_alive, lines(log)))
 
 
 async def test_a_quiet_child_that_answers_pings_is_left_to_work(bench, home, log):
+    await bench.call("kit.look", {})  # The start of the fork server would count as silence.
     set_policy(home, "limits.stall = 3")
     error = await bench.call(*doing("read", log, "wait"), {"timeout": 4})
 

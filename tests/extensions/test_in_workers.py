@@ -23,17 +23,21 @@ async def test_a_call_is_in_the_hosts_tree_and_its_processes_end_with_its_worker
         async def none_left():
             return not await bench.nodes()
 
+        async def running():
+            """A call is prepared under another node, which a report may still show."""
+            return [node for node in await bench.nodes() if node.detail.get("phase") == "Running"]
+
         await eventually(none_left)  # A worker reports its calls at intervals.
 
         result = await bench.start(*doing("read", log.with_name("second"), "wait"))
-        (node,) = await eventually(bench.nodes)
+        (node,) = await eventually(running)
         assert (node.detail["session"], node.detail["worker"]) == ("s", "1")
         await bench.runtime.kill(node.path)
         assert (await result).output["outcome"] == "cancelled"
 
         await bench.runtime.session("s").send(list(doing("write", log, "hidden family")))
         pids = await family(log)
-        await eventually(bench.nodes)
+        await eventually(running)
         os.kill(*await serving(bench.runtime, 1), signal.SIGKILL)
         (pending,) = await eventually(bench.runtime.pending)
         assert not any(map(is_alive, pids)) and await bench.nodes() == []

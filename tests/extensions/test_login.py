@@ -29,7 +29,7 @@ from tests.extensions.support import (
     set_policy,
 )
 from tests.support.servers import free_port
-from tests.support.waiting import until
+from tests.support.waiting import DEADLINE, until
 
 POLICY = """
 credentials.store = "file"
@@ -64,7 +64,8 @@ def configure(home, provider, client="browser", lifetime=3600, more=""):
 
 
 def browse(url, code=None):
-    threading.Thread(target=httpx2.get, args=(url,), kwargs={"follow_redirects": True}).start()
+    options = {"follow_redirects": True, "timeout": DEADLINE}
+    threading.Thread(target=httpx2.get, args=(url,), kwargs=options).start()
 
 
 def credential(home):

@@ -246,8 +246,10 @@ async def test_one_broken_in_a_session_restarts_that_session_alone(home):
 def test_serve_ends_with_an_error_when_its_root_supervisor_gives_up(home):
     Path("doomed.py").write_text("""
 from tenure.actors.timers import TimerService
+from tenure.observability import lifecycle
 from tenure.supervision.supervisor import Supervisor
 
+lifecycle._LAST_WRITE_SECONDS = 60
 TimerService.on_start = lambda self: self.after(0.05, lambda: 1 / 0)
 Supervisor._delay = lambda self, slot: 0
 

@@ -35,6 +35,9 @@ def store(settings, built_in):
 PROBES = """
 from pathlib import Path
 import tenure
+from tenure.observability import lifecycle
+
+lifecycle._LAST_WRITE_SECONDS = 60  # As `conftest.py` has it, for a host in a process of its own.
 
 def check(name):
     if Path(name + ".down").exists():
