@@ -143,11 +143,15 @@ class ChaosHarness:
         _send_line(self.random.choice(self.processes), "reload")
 
     def _signal_worker(self, number: int) -> psutil.Process | None:
+        """Spares the workers of a host that is not ready, whose start would rightly fail."""
         latest = self.recorder.seen("worker")[-2 * self.settings["workers"] * self._hosts :]
+        ready = self._pids("ready")
         for note in self.random.sample(latest, len(latest)):
             with suppress(psutil.Error):
                 worker = psutil.Process(note["pid"])
-                if worker.create_time() == note["started"] and _signal(worker, number):
+                is_spared = ready.isdisjoint(parent.pid for parent in worker.parents())
+                is_same = worker.create_time() == note["started"]
+                if is_same and not is_spared and _signal(worker, number):
                     return worker
         return None
 

@@ -49,7 +49,11 @@ _SECONDS_A_GENERATION = 15
 _SCHEDULES, _MISSED = ("first", "second"), ("latest", "skip")
 _CRASHES = ("actor.crashed", "attempt.crashed", "call_failed", "callback_failed", "system.failed")
 _TURN_OR_RECOVERY = ("turn.", "session.recovery.")
-_BY_CHAOS = ("Its process died of SIGKILL.", "blocked for longer than worker_block_timeout")
+_BY_CHAOS = (
+    "Its process died of SIGKILL.",
+    "The worker died of SIGKILL as it started.",
+    "blocked for longer than worker_block_timeout",
+)
 """What a host logs of a worker that was killed, or that it killed for being frozen."""
 
 
