@@ -122,12 +122,13 @@ async def test_the_oldest_conversation_makes_room_and_is_then_read_again(turns_r
 
 async def test_conversations_beyond_the_room_for_objects_stay_as_bytes(turns_read, monkeypatch):
     monkeypatch.setattr(cache, "BYTES_MAX", 500_000)
+    monkeypatch.setattr(cache, "_caches", {})
     async with throwaway(Chat()) as runtime:
         sessions = {letter * 30_000: runtime.session() for letter in "abcd"}
         for text in (None, "x", "y"):
             pasts = [await say(session, text or own) for own, session in sessions.items()]
         assert pasts == [users(own, "x") for own in sessions]
-        [kept] = [each for each in cache._caches.values() if len(each.entries) == 4]
+        [kept] = cache._caches.values()
         kinds = [type(entry.messages) for entry, _ in kept.entries.values()]
         assert kinds == [bytes, tuple, tuple, tuple]
         assert kept.size == sum(entry.size for entry, _ in kept.entries.values())

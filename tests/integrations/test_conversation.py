@@ -3,6 +3,7 @@
 import asyncio
 import time
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import httpx2
 import openai
@@ -179,15 +180,18 @@ async def test_the_next_try_waits_as_it_was_told_and_a_long_wait_pauses():
     assert second - first >= 0.6
 
 
-async def test_a_silent_model_is_down_but_a_slow_stream_is_not():
-    tries = []
+async def test_a_silent_model_is_down_but_a_slow_stream_is_not(monkeypatch):
+    tries, clock = [], SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(outages, "time", clock)  # Only the model makes time pass.
 
     async def model(messages):
         tries.append(1)
         if len(tries) == 1:
+            clock.now += 0.6
             await asyncio.Event().wait()
         for _ in range(30):
             outages.alive()
+            clock.now += 0.4
             await asyncio.sleep(0.02)
         return "Hi."
 

@@ -1,12 +1,14 @@
 """The example chat app in Chromium, started as its README says."""
 
 import base64
+import shutil
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 from playwright.async_api import expect
 
 from tests.conftest import ROOT
@@ -17,6 +19,35 @@ from tests.support.fixtures import world as world
 SERVER = ROOT / "examples" / "support_chat" / "server.py"
 GIF = base64.b64decode("R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw==")
 PATIENCE = 60_000
+HOLD_THE_STORY = """
+from tests.support.world import World
+
+async def held(messages, info):
+    async for piece in stream(messages, info):
+        if piece == "The ":
+            await World(".").wait()
+        yield piece
+
+scripted = FunctionModel(stream_function=held)
+"""
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A copy of the example, whose story does not end until the world's gate is open."""
+    copy = shutil.copytree(SERVER.parent, tmp_path / "example")
+    with open(copy / "scripted.py", "a") as model:
+        model.write(HOLD_THE_STORY)
+    return copy / SERVER.name
+
+
+@pytest.fixture
+def port():
+    """It stays bound, so that the system gives it to no one else while the server is down."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield str(reserved.getsockname()[1])
 
 
 @contextmanager
@@ -34,10 +65,8 @@ def test_the_servers_own_code_is_under_60_lines():
     assert len(SERVER.read_text().splitlines()) < 60
 
 
-async def test_the_chat_goes_on_through_a_reload_and_a_kill(world, monkeypatch):
+async def test_the_chat_goes_on_through_a_reload_and_a_kill(server, port, world, monkeypatch):
     monkeypatch.delenv("CHAT_MODEL", raising=False)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
     async with chromium() as browser:
         page, errors = await browser.new_page(), []
         page.set_default_timeout(PATIENCE)
@@ -52,7 +81,7 @@ async def test_the_chat_goes_on_through_a_reload_and_a_kill(world, monkeypatch):
         async def sees(text, where=log):
             await expect(where).to_contain_text(text, timeout=PATIENCE)
 
-        with running(SERVER, port, until="Uvicorn running"):
+        with running(server, port, until="Uvicorn running"):
             await page.goto(f"http://127.0.0.1:{port}")
             await say("Tell me a story")
             await sees("Once upon")
@@ -61,10 +90,12 @@ async def test_the_chat_goes_on_through_a_reload_and_a_kill(world, monkeypatch):
         await sees("Reconnecting", page.get_by_role("status"))
         assert "The end." not in await log.inner_text()
 
-        with running(SERVER, port, until="Uvicorn running"):
+        world.open()
+        with running(server, port, until="Uvicorn running"):
             await sees("The end.")
             assert (await log.inner_text()).count("Once upon") == 1
 
+            Path("gate.open").unlink()
             await say("Another story")
             await sees("Once upon", replies.nth(1))
             await page.get_by_role("button", name="Stop").click()

@@ -226,8 +226,8 @@ def mcp_server(world):
     return server
 
 
-async def mcp_tools(server, **how):
-    async with Client(server, **how) as client:
+async def mcp_tools(server):
+    async with Client(server) as client:
         return [await as_langchain_tool(each, client) for each in await client.list_tools()]
 
 

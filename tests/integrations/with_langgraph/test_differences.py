@@ -4,10 +4,11 @@ import asyncio
 import json
 import operator
 import threading
+from functools import partialmethod
 from typing import Annotated
 
 import pytest
-from fastmcp import FastMCP
+from fastmcp import Client, FastMCP
 from langchain.agents import AgentState, create_agent
 from langchain.agents import middleware as m
 from langchain.tools import ToolRuntime
@@ -225,14 +226,16 @@ async def test_an_mcp_error_is_heard_again_unless_the_hints_are_trusted(world, t
     assert ("not run again" in heard, len(world.runs)) == (not trust_hints, 1 + trust_hints)
 
 
-async def test_an_mcp_call_with_no_answer_is_uncertain(world):
+async def test_an_mcp_call_with_no_answer_is_uncertain(world, monkeypatch):
+    # The client's own `timeout` would hold for its handshake and its listing too.
+    monkeypatch.setattr(Client, "call_tool", partialmethod(Client.call_tool, timeout=0.2))
     server = FastMCP("bank")
 
     @server.tool
     async def mail(to: str) -> str:
         await asyncio.Event().wait()
 
-    graph = create_agent(model(world, [MAIL]), await mcp_tools(server, timeout=0.2))
+    graph = create_agent(model(world, [MAIL]), await mcp_tools(server))
     assert "timed out" in (await first_question(durable(graph))).reason
 
 

@@ -229,6 +229,8 @@ async def test_a_replay_that_finds_no_snapshot_of_its_sandbox_fails(world, tmp_p
     async with throwaway(durable(sandbox_agent(world), run_config=config)) as runtime:
         await (session := runtime.session()).send("go", input_id="m")
         asked = await question(session)
+        # Else the turn would replay at once after the crash, and could fail before the answer.
+        await logged(session, "turn.suspended")
         shutil.rmtree(tmp_path / "snapshots")
         await runtime.crash()
         await session.approve(asked.id)

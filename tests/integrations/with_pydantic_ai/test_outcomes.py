@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from functools import partialmethod
 
 import pydantic_ai as ai
 import pytest
@@ -90,19 +91,19 @@ async def test_a_job_gives_its_result_by_a_signal_which_closes_the_question(worl
         assert await runtime.pending() == []
 
 
-async def test_an_mcp_call_that_gets_no_answer_is_uncertain(world):
-    from fastmcp import FastMCP
+async def test_an_mcp_call_that_gets_no_answer_is_uncertain(world, monkeypatch):
+    from fastmcp import Client, FastMCP
     from pydantic_ai.mcp import MCPToolset
 
+    # The toolset's `read_timeout` would hold for its handshake and its listing too.
+    monkeypatch.setattr(Client, "call_tool", partialmethod(Client.call_tool, timeout=0.2))
     server = FastMCP("bank")
 
     @server.tool
     async def pay() -> str:
         await asyncio.Event().wait()
 
-    agent = Agent(
-        scripted(world, ("pay", {}), "Failed."), toolsets=[MCPToolset(server, read_timeout=0.5)]
-    )
+    agent = Agent(scripted(world, ("pay", {}), "Failed."), toolsets=[MCPToolset(server)])
     async with throwaway(durable(agent)) as runtime:
         session = runtime.session()
         await session.send("go")
