@@ -113,6 +113,13 @@ class Frame(Struct, eq=False):
         path = path.rstrip("!")
         return not path or path in (self.ids.paths if self.ids else ())
 
+    def task_leading_to(self, path: str) -> asyncio.Task[Any] | None:
+        """The task at that place or, if that has not started, the nearest above it that has."""
+        path = path.rstrip("!")
+        while not self.has_spawned(path):
+            path = path.rpartition("/")[0]
+        return self.ids.paths[path].task if path and self.ids else self.task
+
     def move(self, branch: Branch, path: str) -> None:
         """A task has turned out to be the one that the record knows by another path."""
         assert self.ids

@@ -282,3 +282,38 @@ async def test_a_new_step_that_looks_like_one_of_another_task_changes_no_order(
         await session.approve(end.id)
         receipts = await output(session, "m")
     assert (paid, receipts) == (["first", "second"], {"first": "first", "second": "second"})
+
+
+@pytest.mark.parametrize("shared", ["an amount", "a step"])
+async def test_no_task_gets_the_record_of_one_that_waits_behind_a_removed_step(replaying, shared):
+    paid = []
+
+    def code(is_new):
+        async def agent(turn):
+            async def pay(invoice):
+                amount = [5] if shared == "an amount" else []
+                if shared == "a step":
+                    await turn.step("rate", str, "EUR")
+                return await turn.effect("pay", lambda *_: paid.append(invoice) or invoice, *amount)
+
+            async def pay_later():
+                if not is_new:
+                    await turn.step("removed", int)
+                await turn.approve("first", preview="first")
+                return await pay("old")
+
+            receipts = await asyncio.gather(pay_later(), pay("new") if is_new else asyncio.sleep(0))
+            await turn.receive("end")
+            return receipts
+
+        return agent
+
+    agent = Deploys(code(is_new=False))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session, "first")
+        await logged(session, "item.started", times=2)
+        await agent.deploy(runtime, code(is_new=True))
+        await session.signal("end")
+        receipts = await output(session, "m")
+    assert (paid, receipts) == (["old", "new"], ["old", "new"])

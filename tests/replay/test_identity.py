@@ -608,3 +608,43 @@ async def test_a_tasks_later_call_takes_no_earlier_id_that_was_left_unused(repla
         await logged(session, "item.completed", times=3)
         await approve(session, "aside")
         assert await output(session, "m") == ["first", "second", "slow"]
+
+
+@pytest.mark.parametrize(
+    ("is_slow", "pays_in", "amount"),
+    [
+        ("a task", "itself", [5]),
+        ("a task", "a new task", []),
+        ("a task that it awaits", "itself", [5]),
+        ("the agent", "a new task", [5]),
+    ],
+)
+async def test_a_task_with_slow_io_keeps_its_record(
+    replaying, monkeypatch, is_slow, pays_in, amount
+):
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 0.05)
+    paid = []
+
+    async def agent(turn):
+        def pay(invoice):
+            return turn.effect("pay", lambda *_: paid.append(invoice) or invoice, *amount)
+
+        async def slow():
+            io = asyncio.sleep(0.5 if paid else 0)
+            await (asyncio.gather(io) if is_slow == "a task that it awaits" else io)
+            return await (pay("a") if pays_in == "itself" else asyncio.create_task(pay("a")))
+
+        async def approved_first():
+            await turn.approve("b")
+            return await pay("b")
+
+        beside = asyncio.create_task(approved_first())
+        first = slow() if is_slow == "the agent" else asyncio.create_task(slow())
+        return [await first, await beside]
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed")
+        await approve(session)
+        receipts = await output(session, "m")
+    assert (paid, receipts) == (["a", "b"], ["a", "b"])

@@ -9,7 +9,10 @@ from msgspec import UNSET
 
 from tenure.kernel.events import Json
 from tenure.kernel.model import APPROVAL, EFFECT, SLEEP
+from tenure.turn import internals
+from tenure.turn.activity import Activity
 from tenure.turn.frames import UNKNOWN, BaseCall, CallIds, Frame, number_of
+from tenure.turn.internals import Task
 from tenure.turn.replay.lookalikes import is_opaque
 from tenure.values.data import identity_of
 
@@ -150,6 +153,36 @@ def lookalikes_come_after(call: BaseCall, seq: int) -> bool:
     ]
     are_later = all(each is None or each.seq > seq for each in firsts)
     return bool(firsts) and are_later and is_opaque(call.given)
+
+
+def owners_of_lookalikes(calls: Iterable[BaseCall]) -> set[Task]:
+    """The tasks whose records `match_moved` could give to these calls by mistake, or fail over."""
+    frames = {
+        call.family: call.parent
+        for call in calls
+        if (call.kind == EFFECT or call.has_data) and is_opaque(call.given)
+    }
+    return {
+        task
+        for family, frame in frames.items()
+        if frame.ids
+        for path in frame.ids.unclaimed.get(family, ())
+        if (task := frame.task_leading_to(path))
+    }
+
+
+def waits_for_io(tasks: set[Task], activity: Activity) -> bool:
+    """Whether one of the tasks, or one that they await, goes on with no other task's help."""
+    for_others = internals.waits_for_queue, internals.waits_for_event, internals.waits_for_lock
+    left, seen = list(tasks), set(tasks)
+    while left:
+        if activity.waits_for_the_turn(task := left.pop()):
+            awaited = (activity.tasks.keys() & internals.awaited_by(task)) - seen
+            left += awaited
+            seen |= awaited
+        elif not (task.done() or any(waits(task) for waits in for_others)):
+            return True
+    return False
 
 
 def check_placed(ids: CallIds, call: BaseCall) -> None:

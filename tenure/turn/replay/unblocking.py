@@ -9,7 +9,14 @@ from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
 from tenure.turn.frames import BaseCall, Frame, family_of
 from tenure.turn.replay import divergence
-from tenure.turn.replay.identity import Ambiguous, delayed_in, lookalikes_come_after, match_moved
+from tenure.turn.replay.identity import (
+    Ambiguous,
+    delayed_in,
+    lookalikes_come_after,
+    match_moved,
+    owners_of_lookalikes,
+    waits_for_io,
+)
 from tenure.turn.replay.lookalikes import is_opaque
 from tenure.turn.replay.order import CANCEL, Next, Order
 from tenure.turn.replay.replay import Replay
@@ -147,7 +154,11 @@ class Unblocker:
     def _leave_the_record(self) -> Next:
         """Takes one step off the recorded path. Each may make those after it needless."""
         delivery, replay = self._delivery, self._replay
-        if groups := [each for each in self._undecided if not self._must_wait_for_results(each)]:
+        if self._undecided and (head := delivery.order.head()) and self._is_removed(head):
+            delivery.order.skip(lambda id: not self._is_removed(id))
+        elif self._lookalike_may_yet_be_claimed():
+            return Next.WAIT
+        elif groups := [each for each in self._undecided if not self._must_wait_for_results(each)]:
             self._decide(groups)
         elif self._undecided and not self._result_is_awaited():
             self._decide(list(self._undecided))
@@ -167,6 +178,27 @@ class Unblocker:
             return Next.IDLE  # An answer could still lead back to the path.
         replay.code_changed = True
         return Next.GO_ON
+
+    def _is_removed(self, id: str) -> bool:
+        """Whether the task that made a call itself waits for a later result on record.
+
+        That result may lead it to a record that an undecided call would otherwise take. Any other
+        task may be waiting for an undecided call, and ask for this one after it.
+        """
+        call, offered = self._record.target(id), self._delivery.order.offered
+        if call is None or self._may_have_moved(id):
+            return False
+        place = self._record.task_of(id), call.spec.inside
+        waiting = (each for each in self._activity.calls if each.id in offered)
+        is_waiting = any((each.task, each.spec.inside) == place for each in waiting)
+        return is_waiting and self._has_gone_past(id)
+
+    def _lookalike_may_yet_be_claimed(self) -> bool:
+        """Whether only slow I/O keeps a task from a record that an undecided call could take."""
+        calls = (call for group in self._undecided.values() for call in group if not call.id)
+        return self._replay.may_yet_ask(OWN_CODE_TIMEOUT) and waits_for_io(
+            owners_of_lookalikes(calls), self._activity
+        )
 
     def _must_wait_for_results(self, group: str) -> bool:
         """Whether undecided calls could take the records of tasks that a result is yet to start."""
