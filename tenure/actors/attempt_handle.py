@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from weakref import proxy
 
 from tenure.actors.registry import Ask, SessionAddress, ignore
 from tenure.actors.session_parts import SessionParts
@@ -20,7 +21,9 @@ class AttemptHandle:
     )  # fmt: skip
 
     def __init__(self, actor: Actor, parts: SessionParts, address: SessionAddress) -> None:
-        self._actor, self._parts, self._address, self._key = actor, parts, address, address.key
+        self._actor: Actor = proxy(actor)
+        """Its owner. A strong reference would keep a dead actor until a garbage collection."""
+        self._parts, self._address, self._key = parts, address, address.key
         self.number = 0
         """The attempt that is in memory, running or suspended, or 0."""
         self.suspended = self.evicted = False

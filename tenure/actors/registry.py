@@ -129,6 +129,7 @@ class Registry:
     def leave(self, address: SessionAddress) -> None:
         tenant = address.key.tenant
         del self._addresses[tenant][address.key.id]
+        address.actor = None  # The actor refers to its address, and the cycle would outlive them.
         self.size -= 1
         if not self._addresses[tenant]:
             self._scheduler.soon(self._drop_if_empty, tenant)

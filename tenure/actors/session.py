@@ -124,6 +124,7 @@ class SessionActor(Actor):
             self._idle_check.cancel()
         self._parts.limiter.give_back(self._key)
         self._parts.hub.release(self._key)
+        self._outbox = None  # It refers to this actor, and the cycle would outlive them.
 
     def deliver(self, request: OpenRequest[Ask]) -> None:
         """Wakes the actor for a request that is in its queue. A busy one looks when it is done."""
