@@ -44,8 +44,8 @@ class Pool:
         self._traceparent = traceparent
         self._placed: dict[SessionKey, Worker] = {}
         self._unplaced: dict[SessionKey, _Unplaced] = {}
-        self._affinity: OrderedDict[SessionKey, str] = OrderedDict()
-        """The name of the worker that last ran each session."""
+        self._affinity: OrderedDict[int, str] = OrderedDict()
+        """The name of the worker that last ran each session. Keys are hashed to save memory."""
         self._last: dict[str, int] = {}
         """When each was last chosen, by a count of choices, so that idle workers take turns."""
         self._choices = count(1)
@@ -127,9 +127,9 @@ class Pool:
                 self.fleet.host.send(sender, [c.Evict(spec.attempt)])
             return
         del self._unplaced[key]
-        self._placed[key], self._affinity[key] = worker, worker.name
+        self._placed[key], self._affinity[hash(key)] = worker, worker.name
         self._last[worker.name] = next(self._choices)
-        self._affinity.move_to_end(key)
+        self._affinity.move_to_end(hash(key))
         if len(self._affinity) > AFFINITIES_MAX:
             self._affinity.popitem(last=False)
         trace = self._traceparent(spec) if self._traceparent and spec.trace_id else None
@@ -141,7 +141,7 @@ class Pool:
                 worker.attempts.changed(key, each)
 
     def _choose(self, spec: AttemptSpec) -> Worker | None:
-        fleet, preferred = self.fleet, self._affinity.get(spec.key)
+        fleet, preferred = self.fleet, self._affinity.get(hash(spec.key))
         if spec.deaths >= DEATHS_TO_QUARANTINE and (apart := fleet.quarantine()):
             return apart if _can_run(spec, "serving", apart) and apart.responsive else None
         if spec.deaths and preferred and fleet.is_restarting(preferred):
