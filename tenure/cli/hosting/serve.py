@@ -62,7 +62,6 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
             given, sys.path[:] = launch["settings"], launch.get("path", sys.path)
         read_settings = partial(load_settings, given, listen=ANY_LOCAL_PORT)
         loaded = app_for(app, read_settings())
-        tune_gc()
         with suppress(asyncio.CancelledError):
             asyncio.run(_serve(loaded, read_settings, streams, quiet=note is not None))
     except TenureError as error:
@@ -78,6 +77,7 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
 async def _serve(
     app: App | str, read_settings: Callable[[], Settings], stdio: Stdio | None, *, quiet: bool
 ) -> None:
+    tune_gc()
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
     failures: list[BaseException] = []
 

@@ -100,7 +100,6 @@ def run(
 
     loaded, observers = app_for(app, settings), [] if chatting else [_denial_notice()]
     hosting = open_host(loaded, read_settings, takes_tool_calls=True, observers=observers)
-    tune_gc()
     status = asyncio.run(_host(hosting, prepare))
     # Ctrl-C also ends the pipe's writer, which looks just like the end of the input.
     if piped and status < _BY_SIGNAL:
@@ -128,6 +127,7 @@ def _denial_notice() -> Observer:
 async def _host(
     hosting: AbstractAsyncContextManager[Host], prepare: Callable[[Host], _Client]
 ) -> int:
+    tune_gc()
     signalled = first_signal()
     with suppress(asyncio.CancelledError):
         async with started(hosting, signalled) as host:
