@@ -6,11 +6,11 @@ import os
 import re
 import threading
 import time
+from functools import partial
 
 import apsw
 import psutil
-
-from tenure.testing.chaos import target
+import pydantic_core
 
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
@@ -40,6 +40,15 @@ def last_told(log, pid):
     return json.loads(told[-1]) if told else None
 
 
+def turn_off_string_caches():
+    """Keeps the JSON parser's caches out of the gauges. Call it before Tenure is imported.
+
+    Each holds 16,384 strings, which is over 5% of a host's blocks. On Python 3.11 a garbage
+    collection can make two parses overlap, and the parser then starts another cache, up to 8.
+    """
+    pydantic_core.from_json = partial(pydantic_core.from_json, cache_strings=False)
+
+
 def _tell():
     while True:
         line = f"memory of {os.getpid()}: {json.dumps(gauges())}\n"
@@ -48,5 +57,8 @@ def _tell():
 
 
 if __name__ == "__main__":
+    turn_off_string_caches()
+    from tenure.testing.chaos import target
+
     threading.Thread(target=_tell, daemon=True).start()
     target.main()

@@ -33,3 +33,19 @@ def test_only_memory_in_use_outside_sqlite_is_counted_even_where_it_fills_holes(
     assert (rise("SQLite MB", start, cached), rise("other MB", start, cached)) == (21, 0)
     assert (rise("free MB", cached, fragmented), rise("other MB", cached, fragmented)) == (20, 20)
     assert (rise("free MB", fragmented, leaked), rise("other MB", fragmented, leaked)) == (-10, 10)
+
+
+def test_the_strings_that_tenure_has_parsed_take_no_blocks():
+    script = """
+import sys
+from tests.faults.chaos.memory import turn_off_string_caches
+
+turn_off_string_caches()
+from tenure.values.data import copy_of
+
+before = sys.getallocatedblocks()
+for number in range(10_000):
+    copy_of([f"input-{number}"])
+print(sys.getallocatedblocks() - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script], timeout=120)) < 1000
