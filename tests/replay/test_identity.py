@@ -12,6 +12,7 @@ import pytest
 
 import tenure
 from tenure.testing import crash_at_every_call
+from tenure.turn import environment
 from tenure.turn.replay import replay
 from tests.replay.people import Deploys, approve, approved, asked, started
 from tests.support.sessions import log, logged, outcome_of, output, output_of, payloads, question
@@ -648,3 +649,47 @@ async def test_a_task_with_slow_io_keeps_its_record(
         await approve(session)
         receipts = await output(session, "m")
     assert (paid, receipts) == (["a", "b"], ["a", "b"])
+
+
+@pytest.mark.parametrize("cancel", ["has arrived", "is on its way"])
+async def test_a_call_joins_its_lookalike_although_the_first_id_was_left_unused(
+    replaying, monkeypatch, cancel
+):
+    monkeypatch.setattr(environment, "ANNOUNCE_STEPS_AFTER", 600)
+    paid, has_paid = [], asyncio.Event()
+
+    async def agent(turn):
+        async def order(item):
+            if item == "slow":
+                await has_paid.wait()
+            else:
+                await turn.effect("pay", paid.append, item)
+                await turn.receive("shipped")
+
+        def place(item):
+            return turn.step("order", lambda: order(item))
+
+        async def aside():
+            if paid:
+                await has_paid.wait()
+            await place("slow")
+
+        beside, first = asyncio.create_task(aside()), asyncio.create_task(place("book"))
+        await turn.receive("try again")
+        first.cancel()
+        if cancel == "has arrived":
+            await asyncio.wait([first])
+        await place("book")
+        has_paid.set()
+        await beside
+
+    async with replaying(agent, shutdown_timeout=0.05) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed")
+        await session.pause()
+        await runtime.restart()
+        for name in "try again", "shipped", "shipped":
+            await session.signal(name)
+        await session.resume()
+        await output(session, "m")
+    assert paid == ["book"]

@@ -150,7 +150,9 @@ class OpenCall(BaseCall):
             attempt.timers.enclose(self)
         while self.abandoned:
             await attempt.delivery.replaying().hold_abandoned(self)
-        if not id.endswith(".0") and self.target == id and id not in record.calls:
+        # A crash can leave the first number unused while later ones are on record.
+        is_first = id.endswith(".0") and not (ids.on_record and self.family in ids.families)
+        if not is_first and self.target == id and id not in record.calls:
             await self._join_lookalike()
 
     def announce(self) -> None:
