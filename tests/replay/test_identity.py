@@ -693,3 +693,26 @@ async def test_a_call_joins_its_lookalike_although_the_first_id_was_left_unused(
         await session.resume()
         await output(session, "m")
     assert paid == ["book"]
+
+
+@pytest.mark.parametrize("is_slow", ["the agent", "a task that it awaits"])
+async def test_a_new_effect_waits_for_slow_io_before_one_on_record(replaying, monkeypatch, is_slow):
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 0.05)
+    paid = []
+
+    async def agent(turn):
+        async def approved_first():
+            await turn.approve("b")
+            await turn.effect("b", paid.append, "b")
+
+        beside, io = asyncio.create_task(approved_first()), asyncio.sleep(0.5 if paid else 0)
+        await (io if is_slow == "the agent" else asyncio.gather(io))
+        await turn.effect("a", paid.append, "a")
+        await beside
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed")
+        await approve(session)
+        await output(session, "m")
+    assert paid == ["a", "b"]

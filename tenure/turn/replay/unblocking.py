@@ -239,11 +239,12 @@ class Unblocker:
 
     def _owner_may_yet_ask(self) -> bool:
         """Whether a task that made one of the binding calls is alive, and in its own code."""
-        ids = (root := self._delivery.frames.get(None)) and root.ids
-        if not ids or not self._replay.may_yet_ask(OWN_CODE_TIMEOUT):
+        root = self._delivery.frames.get(None)
+        if not (root and (ids := root.ids) and self._replay.may_yet_ask(OWN_CODE_TIMEOUT)):
             return False
         owners = {str(self._record.calls[id].task).rstrip("!") for id in self._replay.binding}
-        return any(
+        tasks = set(filter(None, map(root.task_leading_to, owners)))
+        return waits_for_io(tasks, self._activity) or any(
             branch.task
             and not branch.open_calls
             and not self._activity.waits_for_the_turn(branch.task)
