@@ -37,6 +37,7 @@ async def says_awkward_things(turn, world):
         raise ValueError(SENT)
 
     turn.emit(SENT)
+    await world.wait()  # A turn that parks before anyone listens drops its text.
     await turn.approve(SENT, preview={SENT: SENT})
     turn.state[SENT] = await turn.effect(SENT, lambda: SENT, key=SENT)
     try:
@@ -45,13 +46,14 @@ async def says_awkward_things(turn, world):
         return [turn.session_id[32:], turn.inputs[0], turn.state[SENT], str(error), SENT]
 
 
-async def test_awkward_text_is_the_same_everywhere(runtime, start):
+async def test_awkward_text_is_the_same_everywhere(runtime, start, world):
     session = start(says_awkward_things, suffix=SENT)
     receipt = await session.send({SENT: SENT}, input_id=SENT, policy="coalesce", coalesce_key=SENT)
     assert receipt.input_id == KEPT
     deltas = session.stream(SENT)
     assert await anext(deltas) == KEPT
     await deltas.aclose()
+    world.open()
     asked = await question(session)
     assert (asked.session_id[32:], asked.name, asked.preview) == (KEPT, KEPT, {KEPT: KEPT})
     await leaves_memory(runtime, session)

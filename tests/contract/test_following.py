@@ -85,6 +85,7 @@ async def talks(turn, world):
     await world.wait("start")
     turn.emit("one ")
     turn.emit("two ")
+    await world.wait("heard")  # A turn that parks before anyone listens drops its text.
     await turn.approve("go on")
     turn.emit("three")
     await world.wait()
@@ -97,6 +98,7 @@ async def test_a_listener_gets_the_whole_text_once_whenever_it_joins(runtime, st
     hearing = asyncio.create_task(hear(early, until="one two "))
     world.open("start")
     assert await hearing == "one two "
+    world.open("heard")
     asked = await question(session)
     await leaves_memory(runtime, session)
     await session.approve(asked.id)

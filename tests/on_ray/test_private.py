@@ -96,6 +96,14 @@ def is_alive(process):
         return False
 
 
+def is_gcs(process):
+    """Some of Ray's processes, such as its idle workers, end by themselves."""
+    try:
+        return process.name() == "gcs_server"
+    except psutil.NoSuchProcess:
+        return False
+
+
 def test_it_listens_on_loopback_only(running):
     namespace, _ = running
     listing = "import psutil; print(*(c.laddr.ip for c in psutil.net_connections() if not c.raddr))"
@@ -114,7 +122,7 @@ def test_it_tries_to_reach_nothing_outside(running):
 
 def test_it_needs_its_token(running):
     namespace, everyone = running
-    [head] = [process for process in everyone if process.name() == "gcs_server"]
+    [head] = filter(is_gcs, everyone)
     [port] = [word.partition("=")[2] for word in head.cmdline() if "gcs_server_port" in word]
     token = Path(head.environ()["RAY_AUTH_TOKEN_PATH"])
     assert token.parent.stat().st_mode & 0o077 == 0
@@ -133,7 +141,7 @@ def test_a_new_head_ends_what_a_killed_one_left_running():
     with rig() as cluster:
         cluster.tell("start_head")
         everyone = psutil.Process(cluster.pid).children(recursive=True)
-        [head] = [process.parent() for process in everyone if process.name() == "gcs_server"]
+        [head] = [process.parent() for process in everyone if is_gcs(process)]
         left = head.children(recursive=True)
         try:
             head.kill()

@@ -17,7 +17,7 @@ from tenure.protocol.client import client
 from tenure.protocol.methods import METHODS
 from tests.protocol.hosts import APP, certificates, sidecar
 from tests.support.sessions import log, nodes, output, output_of, payloads, question
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, freeze
 
 
 @pytest.fixture
@@ -193,7 +193,7 @@ async def test_a_reader_that_lags_costs_bounded_memory_and_misses_nothing(remote
     async with aclosing(session.events(follow=True)) as events:
         heard = [await anext(events)]
         await output_of(session, 60)
-        assert not remote.service.client._open
+        await eventually(lambda: not remote.service.client._open)
         whole = await log(session)
         while len(heard) < len(whole):
             heard.append(await anext(events))
@@ -203,7 +203,7 @@ async def test_a_reader_that_lags_costs_bounded_memory_and_misses_nothing(remote
 async def test_a_call_that_a_vanished_host_may_have_heard_is_never_called_rejected(host):
     async with tenure.connect(home=host.home, reconnect_timeout=0.2) as runtime:
         session = runtime.session("s")
-        host.process.send_signal(signal.SIGSTOP)
+        await freeze(host.process.pid)
         sending = asyncio.create_task(session.send("hello", input_id="m"))
         await asyncio.sleep(0)
         host.kill()

@@ -126,7 +126,8 @@ async def test_by_every_method_and_route_an_end_user_gets_only_what_is_theirs(se
         is_absent = is_console or "{file}" in route
         assert response.status_code in ((404,) if is_absent else expected), route
         assert SECRET not in response.text, route
-    for method in sorted(METHODS.keys() - {"initialize", "cancel"}, key="session.interrupt".__eq__):
+    others = METHODS.keys() - {"initialize", "cancel", "session.interrupt"}
+    for method in *sorted(others), "session.interrupt":
         params = CALLS[method][1]
         for id in victim.asked.values() if "id" in params else [None]:
             answer = await wire.ask(method, **params | ({"id": id} if id else {}))

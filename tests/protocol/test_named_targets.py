@@ -81,9 +81,10 @@ async def test_a_change_is_refused_if_what_it_expects_has_changed_unless_it_is_a
         assert code == "INVALID_ARGUMENT"
 
 
-async def test_each_incarnation_is_killed_once_and_every_restart_is_counted(served):
+async def test_each_incarnation_is_killed_once_and_every_restart_is_counted(served, world):
+    """The turn is at a gate, since a restarted session that only waits soon leaves memory."""
     runtime = served.runtime
-    await runtime.session("a/b", agent="ask").send("well?")
+    await runtime.session("a/b", agent="talk").send(str(world.folder))
     paths = "/sessions/default/a/b", "/sessions/default", "/sessions", "/transports/http", "/"
     for path in paths:
         seen = await actor_at(runtime, path)
