@@ -19,6 +19,7 @@ async def main() -> None:
         session = runtime.session("reminders")
         await session.send("stretch", input_id="stretch", delay=2)
         await session.send("drink water", input_id="water")
+        await session.result("water")
         await session.result("stretch")
 
 

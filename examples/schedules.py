@@ -16,7 +16,7 @@ async def report(turn: tenure.Turn) -> str:
 async def main() -> None:
     async with tenure.open(report) as runtime:
         # For each weekday at nine, write cron="0 9 * * MON-FRI" and a tz in place of every.
-        await runtime.schedule("sales", "today's sales", session="reports", every=1)
+        await runtime.schedule("sales", "today's sales", session="reports", every=5)
 
         session = runtime.session("reports")
         async for event in session.events((await session.snapshot()).last_seq, follow=True):
