@@ -27,7 +27,8 @@ def tree_shown():
 
 async def test_a_host_with_everything_on_has_the_tree_and_the_threads_shown(home, postgres_url):
     settings = {"store": postgres_url, "listen": "127.0.0.1:0", "socket": "s", "retention": 3600}
-    settings |= {"notify_url": "http://127.0.0.1:1/never-called", "notify_secret": "x" * 16}
+    secret = "in-no-other-test"  # It stays masked in this process's errors and logs.
+    settings |= {"notify_url": "http://127.0.0.1:1/never-called", "notify_secret": secret}
     before = set(threading.enumerate())
     async with tenure.open(lambda turn: turn.text, home=home, **settings) as runtime:
         await output_of(runtime.session("s"))

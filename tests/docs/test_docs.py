@@ -10,6 +10,7 @@ import pytest
 import tenure
 from tenure.kernel import events
 from tenure.testing import throwaway
+from tenure.turn import environment
 from tests.docs.generated import DOCS, PARTS, current
 from tests.support.sessions import output_of
 from tests.support.waiting import DEADLINE
@@ -62,7 +63,8 @@ def test_every_event_type_is_described():
     assert events.TYPES and [type for type in events.TYPES if f"| `{type}` |" not in page] == []
 
 
-async def test_the_path_of_an_input_lists_the_events_that_its_agent_causes():
+async def test_the_path_of_an_input_lists_the_events_that_its_agent_causes(monkeypatch):
+    monkeypatch.setattr(environment, "ANNOUNCE_STEPS_AFTER", 600)  # A slow step logs its start.
     page = (DOCS / "explanation/architecture.md").read_text()
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names := {})
     shown = re.findall(r"`(.+?)`", " ".join(re.findall(r"^\| \d \| (.+?) \|", page, re.MULTILINE)))

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.replay.people import Deploys, approve, asked, started
+from tests.replay.people import Deploys, approve, asked, started, suspended
 from tests.support.sessions import logged, output, question
 
 
@@ -167,7 +167,7 @@ async def test_no_task_gets_the_record_of_one_that_is_yet_to_start(opened, chang
     async with opened(agent) as runtime:
         session = await started(runtime)
         await approve(session, "first", "second")
-        await logged(session, "item.started", times=2)
+        await suspended(session)
         await agent.deploy(runtime, code(is_new=True))
         await session.signal("end")
         if change == "question added":

@@ -185,6 +185,7 @@ def test_entries_that_are_left_alone_cost_no_python_work():
 
         return lines_run(work)
 
+    cost(10)  # The first run also fills caches.
     assert cost(20_000) == cost(2000)
 
 

@@ -255,8 +255,8 @@ async def test_a_sleep_after_a_retry_does_not_take_over_an_earlier_one(replaying
         session = runtime.session()
         await outcome_of(session)
         await session.retry()
-        started_sleeps = await logged(session, "item.started", times=2)
-        assert started_sleeps[-1]["seconds"] == 24 * HOUR
+        await suspended(session)
+        assert (await payloads(session, "item.started"))[-1]["seconds"] == 24 * HOUR
 
 
 async def test_a_sleep_that_a_deploy_adds_does_not_take_over_another(replaying):
