@@ -345,6 +345,11 @@ class CallIds:
         """For a family and a task, the number of the id that it has taken last on a replay."""
         return {}
 
+    @cached_property
+    def borrowed(self) -> dict[str, list[tuple[object, ...]]]:
+        """For a family, what the effects were given that took records of tasks still at work."""
+        return {}
+
     def _index(self, record: Record, parent: str | None) -> None:
         self.unclaimed: dict[str, dict[str, OrderedDict[str, None]]] = {}
         self.sleeps: dict[str | None, OrderedDict[str, None]] = {}

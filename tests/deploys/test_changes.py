@@ -10,6 +10,7 @@ from tenure.turn.replay import replay
 from tests.deploys import shop
 from tests.deploys.shop import BEFORE_THE_QUESTION, MAIL, V1, edited, held, ledger, running
 from tests.support.sessions import logged, output, payloads, question
+from tests.support.waiting import eventually
 
 RENAMED_EFFECT = edited('effect("mail"', 'effect("notify"')
 HARMLESS = {
@@ -148,8 +149,8 @@ OUTLASTS_THE_CANCEL = edited(
             return "stopped"
 
     async def release():
+        did("releasing")
         await asyncio.Event().wait()
-        did("release")
 
     try:
         await turn.step("book", book)
@@ -165,11 +166,11 @@ async def test_a_step_that_ended_after_the_cancel_answers_for_its_effects():
         await session.send("go", input_id="1")
         await question(session)
         await session.interrupt()
-        await logged(session, "item.started", 3)
-    quicker = edited("await asyncio.Event().wait()", "pass", source=OUTLASTS_THE_CANCEL)
+        await eventually(lambda: "releasing" in ledger())
+    quicker = edited("await asyncio.Event().wait()", 'did("released")', source=OUTLASTS_THE_CANCEL)
     async with running(quicker, cancel_timeout=600) as session:
         assert (await session.result("1")).outcome == "cancelled"
-    assert ledger() == ["find", "coupon", "book", "release"]
+    assert ledger() == ["find", "coupon", "book", "releasing", "releasing", "released"]
 
 
 async def test_a_retry_counts_for_the_version_whose_record_it_has():
@@ -204,7 +205,7 @@ async def test_an_edited_sleep_ends_when_the_old_one_does_and_the_next_is_slept(
         await logged(session, "turn.suspended")
     let_pass(3600)
     async with running(source.format(86400)) as session:
-        await logged(session, "item.started", 3)
+        await eventually(lambda: "releasing" in ledger())
         assert await lengths() == [3600, 0, 86400]
 
 

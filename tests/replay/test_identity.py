@@ -716,3 +716,41 @@ async def test_a_new_effect_waits_for_slow_io_before_one_on_record(replaying, mo
         await approve(session)
         await output(session, "m")
     assert paid == ["a", "b"]
+
+
+@pytest.mark.parametrize("payees", ["ab", "aa"])
+async def test_no_effect_is_repeated_because_a_lookalike_got_a_lock_first(
+    replaying, monkeypatch, payees
+):
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 0.05)
+    paid = []
+
+    async def agent(turn):
+        lock, second_has_lock = asyncio.Lock(), asyncio.Event()
+
+        def pay(payee):
+            return turn.effect("pay", lambda amount: paid.append(payee), 5)
+
+        async def first():
+            if paid:
+                await second_has_lock.wait()
+            async with lock:
+                await pay(payees[0])
+
+        async def second():
+            await turn.approve("second")
+            async with lock:
+                second_has_lock.set()
+                await pay(payees[1])
+
+        await asyncio.gather(first(), second())
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed")
+        await approve(session)
+        result = await session.result("m")
+    if payees == "aa":
+        assert (result.outcome, paid) == ("succeeded", ["a", "a"])
+    else:
+        assert "its own key=" in result.error and paid == ["a"]

@@ -29,6 +29,7 @@ from tenure.turn.replay.identity import (
     as_shown,
     check_placed,
     identified_by,
+    may_own_a_borrowed_record,
 )
 from tenure.turn.replay.lookalikes import fingerprint, is_opaque, likeness
 from tenure.values import exceptions
@@ -119,6 +120,9 @@ async def _claim(call: OpenCall) -> None:
     if record is None:
         if attempt.delivery.replay:
             await attempt.delivery.replay.hold_new(call, attempt.scope.refuse)
+            if may_own_a_borrowed_record(call):
+                attempt.fail(divergence.cannot_tell(call))
+                await attempt.halt()
     elif divergence.overlapped(record, attempt.record) and is_opaque(call.given):
         await _doubt(call, _OVERLAPPED)
     elif classify(record) is RecoveryClass.REPLAYABLE:

@@ -13,7 +13,7 @@ from tenure.turn import internals
 from tenure.turn.activity import Activity
 from tenure.turn.frames import UNKNOWN, BaseCall, CallIds, Frame, number_of
 from tenure.turn.internals import Task
-from tenure.turn.replay.lookalikes import is_opaque
+from tenure.turn.replay.lookalikes import is_opaque, same
 from tenure.values.data import identity_of
 
 ARGUMENTS_SHOWN_MAX = 16 * 1024
@@ -123,6 +123,8 @@ def match_moved(
     ]
     if any(is_opaque(call.given) for call in calls):
         moved = [task for task in moved if not may_yet_start(task)]
+        if moved and first.kind == EFFECT and not certain:
+            ids.borrowed.setdefault(first.family, []).append(first.given)
         certain |= first.has_data
         if moved and first.kind == EFFECT and not (certain and len(moved) == len(asking) == 1):
             raise Ambiguous
@@ -192,6 +194,12 @@ def check_placed(ids: CallIds, call: BaseCall) -> None:
         if any(UNKNOWN in task for task in others):
             raise Ambiguous
         ids.decided.add((call.family, call.task))
+
+
+def may_own_a_borrowed_record(effect: BaseCall) -> bool:
+    """Whether a new effect could be the one whose record a different lookalike has taken."""
+    borrowers = effect.parent.ids.borrowed.get(effect.family, ()) if effect.parent.ids else ()
+    return not all(same(given, effect.given) for given in borrowers)
 
 
 def _sleep_of_other_length(ids: CallIds, call: BaseCall) -> str | None:
