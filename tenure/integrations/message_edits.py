@@ -106,6 +106,27 @@ def without_oldest(old: list[Json], new: list[Json], count: int) -> list[Json]:
     ]
 
 
+def count_of_last(edits: list[Payload], count: int, *, has_input: bool) -> int:
+    """How many messages, after the edits, are new or have come only from the last `count`.
+
+    What stands for earlier messages too, as a summary may, is not among them.
+    """
+    total, drops_earlier = 0, True
+    for at, edit in enumerate(edits):
+        if place := edit.get("keep") or edit.get("for"):
+            start, stop = place
+            if "add" in edit and start <= count:
+                total += len(edit["add"])
+            elif not is_new(edit):
+                total += max(0, min(start or count, count) - stop)
+            drops_earlier = stop > count
+        elif at == len(edits) - 1 and drops_earlier:  # All but an input are in their place.
+            total += has_input
+        elif at:
+            total += len(edit["add"])
+    return total
+
+
 def keeps_start(edits: list[Payload]) -> bool:
     return any(edit["keep"][0] is None for edit in edits if "keep" in edit)
 

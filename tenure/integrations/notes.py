@@ -10,6 +10,7 @@ from pydantic_core import to_json
 from tenure.integrations.content import encodings_of
 from tenure.integrations.history import History
 from tenure.integrations.message_edits import KEEP_ALL, edited, edits_between, keeps_start
+from tenure.integrations.rewinds import kept_ranges
 from tenure.integrations.stops import plain
 from tenure.integrations.transcript import NOTE, edits_of
 from tenure.kernel.events import Json, Payload
@@ -136,7 +137,8 @@ class MessageLog:
         for edit in edits:
             if "for" in edit and size - edit["for"][0] < self._lead:
                 edit["preface"] = True
-        return {"from": self._first_turn}
+        rewound = kept_ranges(self._attempt, self._first_turn)
+        return {"from": self._first_turn} | ({"rewound": rewound} if rewound else {})
 
     def apply(self, note: Payload) -> None:
         self.messages = edited(self.messages, edits_of(note, self._sources))

@@ -289,18 +289,13 @@ async def test_a_summariser_reads_nothing_that_was_blanked_or_removed(build, mod
     assert "secret" not in str(read) and "Answer 1." not in str(read)
 
 
-@pytest.mark.parametrize("ending", ["rewound", "refused"])
 @pytest.mark.parametrize("build", WITH_EDITING_TOOLS)
-async def test_an_edit_goes_with_its_turn_and_a_hook_can_make_it_again(build, model, ending):
+async def test_an_edit_goes_with_its_refused_turn_and_a_hook_can_make_it_again(build, model):
     async with throwaway(build(model.url)) as runtime:
         await output_of(session := runtime.session(), "1 secret")
-        if ending == "rewound":
-            await output_of(session, "2 redact edit")
-            await session.rewind(1, effects="keep")
-        else:
-            script, model.script = model.script, lambda messages: 400
-            assert (await outcome_of(session, "2 redact")).outcome == "failed"
-            model.script = script
+        script, model.script = model.script, lambda messages: 400
+        assert (await outcome_of(session, "2 redact")).outcome == "failed"
+        model.script = script
         assert "secret" not in str(model.heard())
         fork, before = await session.fork(), len(model.requests)
         await output_of(session, "3 redact")
