@@ -54,7 +54,8 @@ def git(*arguments):
 def source(tmp_path):
     """The package as it is in the working tree, committed to a repository of its own."""
     source = tmp_path / "source"
-    shutil.copytree(ROOT / "tenure", source / "tenure")
+    caches = shutil.ignore_patterns("__pycache__")  # Other processes' drafts come and go there.
+    shutil.copytree(ROOT / "tenure", source / "tenure", ignore=caches)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy the package"]):

@@ -30,7 +30,8 @@ async def store_sessions(agents):
 
 
 def warnings(caplog, event):
-    lines = (json.loads(each.message) for each in caplog.records if each.levelname == "WARNING")
+    ours = (each for each in caplog.records if (each.name, each.levelname) == ("tenure", "WARNING"))
+    lines = (json.loads(each.getMessage()) for each in ours)
     return [line for line in lines if line["event"] == event]
 
 

@@ -36,7 +36,8 @@ BREAKS = [
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
-    shutil.copytree(ROOT / "tenure", folder / "tenure", ignore=shutil.ignore_patterns("*.pyc"))
+    caches = shutil.ignore_patterns("__pycache__")  # Other processes' drafts come and go there.
+    shutil.copytree(ROOT / "tenure", folder / "tenure", ignore=caches)
     shutil.copy(ROOT / "pyproject.toml", folder)
     return folder
 
