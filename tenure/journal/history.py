@@ -100,8 +100,9 @@ class HistoryReader:
                     own = [] if retried else made.get(scopes[number], [])
                 else:
                     inherited = e.TurnInherited.from_json(ended.payload)
-                    inputs, retried = inherited.inputs, inherited.retried
-                    own = [PastCall(**call) for call in inherited.calls] if calls else []
+                    inputs = inherited.inputs
+                    retried = inherited.retried and not range_of(skip, number + 1)
+                    own = [PastCall(**c) for c in inherited.calls] if calls and not retried else []
                 past.append(_past_turn(number, ended, inputs, retried, own))
         return past
 

@@ -49,8 +49,7 @@ def fork(store: SessionStore, blobs: Blobs, key: SessionKey, after_turn: int | N
                 "Fork from a later turn, or from the session that ran that turn.",
             )
         session, latest = then, following - 1
-    # A turn that was rewound with its state kept goes along, since that state may be in its calls.
-    turns = HistoryReader(store, blobs, key).turns(None, latest + 1, True, session.undone)
+    turns = _to_inherit(HistoryReader(store, blobs, key), session, latest)
     return Fork(
         key.id,
         Create(now.agent, now.created.metadata, now.created.budget),
@@ -60,6 +59,18 @@ def fork(store: SessionStore, blobs: Blobs, key: SessionKey, after_turn: int | N
         session.rewound,
         session.kept_effects,
     )
+
+
+def _to_inherit(reader: HistoryReader, session: SessionState, latest: int) -> Iterator[PastTurn]:
+    """The turns up to the `latest`, with those whose state was kept, as it may be in their calls.
+
+    A failed turn has its own calls if its retry is not in the fork's history.
+    """
+    gone_back_to = {after for after, _ in session.rewound}
+    for turn in reader.turns(None, latest + 1, True, [*session.undone, [latest, latest + 1]]):
+        lost_retry = turn.retried and turn.number in gone_back_to
+        own = reader.turns(1, turn.number + 1, True, session.rewound) if lost_retry else []
+        yield replace(turn, calls=own[0].calls) if own else turn
 
 
 def rewind(
@@ -120,7 +131,8 @@ class _LaterTurns:
                 self.kept_before = about.get("kept_effects", [])
             if event.type == e.TurnInherited.TYPE:
                 self.has_inherited = True
-                inherited = (PastCall(**call) for call in about["calls"])
+                own = () if about["retried"] else about["calls"]  # Its retry has them too.
+                inherited = (PastCall(**call) for call in own)
                 self.effects += (c for c in inherited if c.kind in ACTING and _ran(c))
             elif event.type in STATUS_AFTER and (id in calls or _opens_an_effect(event)):
                 calls[id] = call_after(calls.get(id), event)
