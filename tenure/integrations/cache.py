@@ -40,8 +40,8 @@ class Entry:
     bookmark: Payload
     turns: tuple[tuple[int, bytes], ...]
     """Those from the turn `first` on, which the latest cut has left, each with its number."""
-    rewinds: dict[int, bytes]
-    """The rewound turns whose edits stay, by the number of the turn that they follow."""
+    rewrites: dict[int, bytes]
+    """What rewound turns changed in place, by the number of the turn that they follow."""
     first: int
     summary: str | None
     preface: str
@@ -56,9 +56,9 @@ class Entry:
 
     @property
     def size(self) -> int:
-        parts = len(self.turns) + len(self.rewinds) + len(self.bookmark["unsettled"])
+        parts = len(self.turns) + len(self.rewrites) + len(self.bookmark["unsettled"])
         held = len(self.messages) if isinstance(self.messages, bytes) else self.weight
-        held += sum(len(turn) for _, turn in self.turns) + sum(map(len, self.rewinds.values()))
+        held += sum(len(turn) for _, turn in self.turns) + sum(map(len, self.rewrites.values()))
         return held + 2 * len(self.preface.encode()) + _ENTRY_BYTES + _PART_BYTES * parts
 
     def read(self) -> tuple[list[Json], list[Json]]:

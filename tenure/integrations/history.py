@@ -2,8 +2,7 @@
 
 A *cut* is a step whose result is `{"from": the first turn that is kept, "summary": text or None}`.
 The latest one holds for all later turns, unless its turn failed: one input that is too long by
-itself must not cost the conversation its past. A rewound turn's cut holds along with its edits,
-which may be of the summary, unless it leaves out the turn that the session went back to.
+itself must not cost the conversation its past.
 """
 
 from __future__ import annotations
@@ -21,12 +20,12 @@ from tenure.integrations import cache
 from tenure.integrations.changes.seals import Seals
 from tenure.integrations.message_edits import without_oldest
 from tenure.integrations.options import Options
-from tenure.integrations.rewinds import read_rewinds
+from tenure.integrations.rewinds import read_rewrites
 from tenure.integrations.stops import plain_calls, with_plain_results
 from tenure.integrations.summaries import GONE, HEADING, count_left_out
 from tenure.integrations.transcript import (
     Dialect,
-    Rewinds,
+    Rewrites,
     extended,
     recall,
     rewind_notice,
@@ -54,8 +53,8 @@ class History:
         self._notice = rewind_notice(turn.number, plain_calls(turn.kept_effects), dialect)
         self._turns: list[tuple[int, bytes]] = []
         """Each with its number. They are unpickled only to be cut."""
-        self._rewinds: dict[int, bytes] = {}
-        """The rewound turns whose edits stay, by the number of the turn that they follow."""
+        self._rewrites: dict[int, bytes] = {}
+        """What rewound turns changed in place, by the number of the turn that they follow."""
         self._first = 1
         self.summary: str | None = None
         self.preface: list[Json] = []
@@ -83,10 +82,10 @@ class History:
         turns, bookmark = await history.read_since(attempt, bookmark, self._last)
         if known := None if bookmark["whole"] else known:
             self._turns, self._first, self.summary = list(known.turns), known.first, known.summary
-            self._rewinds = known.rewinds
+            self._rewrites = known.rewrites
         elif turns:  # After a rewind, no bookmark holds.
-            rewinds = await read_rewinds(attempt, turns[0].number)
-            self._rewinds = {number: pickle.dumps(each) for number, each in rewinds.items()}
+            rewrites = await read_rewrites(attempt, turns[0].number)
+            self._rewrites = {number: pickle.dumps(each) for number, each in rewrites.items()}
         added, left = self._add(turns), self._keep_last()
         preface, old, weight, goes_on = self._new_preface(), list[Json](), 0, False
         if known and known.made_for() is options:
@@ -104,7 +103,7 @@ class History:
             if messages[: len(old)] != old:
                 old, weight = [], 0
             weight += cache.weight_of(messages[len(old) :])
-            held = {at: each for at, each in self._rewinds.items() if at >= self.first_turn}
+            held = {at: each for at, each in self._rewrites.items() if at >= self.first_turn}
             state = tuple(self._turns), held, self._first, self.summary, self._preface_text
             self._entry = cache.Entry(bookmark, *state, ref(options), (preface, messages), weight)
             cache.put(attempt, self._entry)
@@ -118,7 +117,7 @@ class History:
     def _add(self, turns: list[PastTurn]) -> list[PastTurn]:
         """Takes in the next turns with their latest cut, and gives those that it leaves."""
         turns = with_plain_results(turns)
-        if cut := _latest_cut(turns, self._rewinds_after(turns)):
+        if cut := _latest_cut(turns):
             self._drop(cut)
         turns = [turn for turn in turns if turn.number >= self._first]
         self._turns += ((turn.number, pickle.dumps(turn)) for turn in turns)
@@ -130,17 +129,16 @@ class History:
         if self._last is None or len(self._turns) <= self._last:
             return []
         del self._turns[: -self._last]
-        turns = self._unpickled()
-        if not _latest_cut(turns, self._rewinds_after(turns)):
+        if not _latest_cut(turns := self._unpickled()):
             self._first, self.summary = 1, None
         return turns
 
     def _unpickled(self) -> list[PastTurn]:
         return [pickle.loads(turn) for _, turn in self._turns]
 
-    def _rewinds_after(self, turns: list[PastTurn]) -> dict[int, Rewinds]:
-        numbers = (turn.number for turn in turns if turn.number in self._rewinds)
-        return {number: pickle.loads(self._rewinds[number]) for number in numbers}
+    def _rewrites_after(self, turns: list[PastTurn]) -> dict[int, Rewrites]:
+        numbers = (turn.number for turn in turns if turn.number in self._rewrites)
+        return {number: pickle.loads(self._rewrites[number]) for number in numbers}
 
     @property
     def tokens(self) -> int:
@@ -161,8 +159,8 @@ class History:
         self._set_messages(preface, self._recall(preface, self._unpickled()))
 
     def _recall(self, preface: list[Json], turns: list[PastTurn]) -> list[Json]:
-        rewinds = self._rewinds_after(turns)
-        return extended(preface[:], turns, rewinds, self.dialect, self.first_turn, preface)
+        rewrites = self._rewrites_after(turns)
+        return extended(preface[:], turns, rewrites, self.dialect, self.first_turn, preface)
 
     def _drop(self, cut: Payload) -> None:
         self._first, self.summary = max(self._first, cut["from"]), cut["summary"]
@@ -194,10 +192,10 @@ class History:
     def oldest(self, tokens_to_keep: int) -> list[PastTurn]:
         """The fewest turns, and at least one, to leave out so that the rest are that short."""
         turns = self._unpickled()
-        rewinds = self._rewinds_after(turns)
+        rewrites = self._rewrites_after(turns)
 
         def fits(count: int) -> bool:
-            return _tokens(recall(turns[count:], rewinds, self.dialect)) <= tokens_to_keep
+            return _tokens(recall(turns[count:], rewrites, self.dialect)) <= tokens_to_keep
 
         return turns[: bisect_left(range(len(turns)), True, lo=1, key=fits)]
 
@@ -207,7 +205,7 @@ class History:
         The running turn began with `past`, and has made `now` of it.
         """
         rest = self._unpickled()[len(turns) :]
-        kept = recall(rest, self._rewinds_after(rest), self.dialect) + self._notice
+        kept = recall(rest, self._rewrites_after(rest), self.dialect) + self._notice
         before, after = (
             without_oldest(past, now, count_left_out(past, each, self.dialect))
             for each in (self.messages, kept)
@@ -216,18 +214,13 @@ class History:
         return [*preface, *(message for message in before if id(message) not in staying)]
 
 
-def _latest_cut(turns: list[PastTurn], rewinds: dict[int, Rewinds]) -> Json:
-    def with_rewound(turn: PastTurn) -> list[PastTurn]:
-        return [each for ran, _, _ in rewinds.get(turn.number, ()) for each in ran] or [turn]
-
+def _latest_cut(turns: list[PastTurn]) -> Json:
     cuts = (
         call.value
-        for turn in reversed(turns)
-        for past in reversed(with_rewound(turn))
+        for past in reversed(turns)
         if past.outcome != "failed"
         for call in reversed(past.calls)
         if (call.kind, call.name, call.key, call.status) == (STEP, CUT, None, "done")
-        and call.value["from"] <= turn.number
     )
     return next(cuts, None)
 

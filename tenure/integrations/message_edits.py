@@ -5,6 +5,7 @@
     {"add": [...], "for": [start, stop]}      these take the place of others, one by one if they
                                               are as many, and are left out when those are
 
+If they are as many, `"was"` has the `fingerprint` of each message that they take the place of.
 Positions count from the end, so they hold when older turns are cut, pruned or left unread.
 """
 
@@ -106,25 +107,15 @@ def without_oldest(old: list[Json], new: list[Json], count: int) -> list[Json]:
     ]
 
 
-def count_of_last(edits: list[Payload], count: int, *, has_input: bool) -> int:
-    """How many messages, after the edits, are new or have come only from the last `count`.
+def fingerprint(message: Json) -> str:
+    """A message's digest, less its times, which differ at each reading if Tenure made it up."""
+    return digest(_without_times(message))
 
-    What stands for earlier messages too, as a summary may, is not among them.
-    """
-    total, drops_earlier = 0, True
-    for at, edit in enumerate(edits):
-        if place := edit.get("keep") or edit.get("for"):
-            start, stop = place
-            if "add" in edit and start <= count:
-                total += len(edit["add"])
-            elif not is_new(edit):
-                total += max(0, min(start or count, count) - stop)
-            drops_earlier = stop > count
-        elif at == len(edits) - 1 and drops_earlier:  # All but an input are in their place.
-            total += has_input
-        elif at:
-            total += len(edit["add"])
-    return total
+
+def _without_times(part: Json) -> Json:
+    if isinstance(part, dict):
+        return {key: _without_times(each) for key, each in part.items() if key != "timestamp"}
+    return list(map(_without_times, part)) if isinstance(part, list) else part
 
 
 def keeps_start(edits: list[Payload]) -> bool:

@@ -9,8 +9,14 @@ from pydantic_core import to_json
 
 from tenure.integrations.content import encodings_of
 from tenure.integrations.history import History
-from tenure.integrations.message_edits import KEEP_ALL, edited, edits_between, keeps_start
-from tenure.integrations.rewinds import kept_ranges
+from tenure.integrations.message_edits import (
+    KEEP_ALL,
+    edited,
+    edits_between,
+    fingerprint,
+    is_new,
+    keeps_start,
+)
 from tenure.integrations.stops import plain
 from tenure.integrations.transcript import NOTE, edits_of
 from tenure.kernel.events import Json, Payload
@@ -137,8 +143,10 @@ class MessageLog:
         for edit in edits:
             if "for" in edit and size - edit["for"][0] < self._lead:
                 edit["preface"] = True
-        rewound = kept_ranges(self._attempt, self._first_turn)
-        return {"from": self._first_turn} | ({"rewound": rewound} if rewound else {})
+            if "for" in edit and not is_new(edit):
+                start, stop = edit["for"]
+                edit["was"] = list(map(fingerprint, self.messages[size - start : size - stop]))
+        return {"from": self._first_turn}
 
     def apply(self, note: Payload) -> None:
         self.messages = edited(self.messages, edits_of(note, self._sources))

@@ -7,15 +7,14 @@ has on record already, such as an input or a model's answer: it says where to co
     {"edits":  [edit, ...], as `message_edits` has them,
      "copies": [[path in the edits, digest of a recorded value, path in that value], ...],
      "heard":  how many of the turn's inputs the messages hold,
-     "from":   the first turn of the history that it edits, unless it only adds to the end,
-     "rewound": the ranges of turns that this history lacks and whose state was kept, if any}
+     "from":   the first turn of the history that it edits, unless it only adds to the end}
 
 An edit of the message that stands for the turns before that one is marked as `"preface"`.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
@@ -26,13 +25,14 @@ from typing import Protocol, TypeAlias
 from pydantic_core import to_json
 
 from tenure.integrations.content import Content, content_of, encodings_of
-from tenure.integrations.message_edits import KEEP_ALL, count_of_last, edited, is_new, keeps_start
+from tenure.integrations.message_edits import KEEP_ALL, edited, fingerprint, is_new, keeps_start
 from tenure.integrations.outages import says_too_long
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import APPROVAL, EFFECT, QUESTION, STEP
 from tenure.kernel.results import PastCall, PastTurn, text_of
+from tenure.values.data import copy_of
 
 NOTE = "transcript"
 """The name of the step that writes a note."""
@@ -50,12 +50,8 @@ BY_NODES = "$nodes"
 USER, ASSISTANT, TOOL_CALL, TOOL_RESULT = "User", "Assistant", "Tool call", "Tool result"
 """Whose a line is, in the text that a summariser reads."""
 
-Rewinds: TypeAlias = list[tuple[list[PastTurn], int, list[PastTurn]]]
-"""A turn of the history and the rewound turns that follow it, up to each rewind in turn.
-
-Each has the turns that ran, the number of the turn that the session then went back to, and that
-turn as it had failed, if this rewind took away its retry.
-"""
+Rewrites: TypeAlias = list[tuple[str, Json]]
+"""Changes of messages in place, in order: a message's fingerprint, and what it became."""
 
 _FAILED_RESULT_MAX = 16 * 1024
 _OVERFLOWED_RESULT_MAX = 1024
@@ -89,87 +85,66 @@ class Dialect(Protocol):
         """What a model may see of a finished call's recorded value."""
 
 
-def recall(turns: list[PastTurn], rewinds: Mapping[int, Rewinds], dialect: Dialect) -> list[Json]:
+def recall(turns: list[PastTurn], rewrites: Mapping[int, Rewrites], dialect: Dialect) -> list[Json]:
     """The messages of finished turns. Every tool call in them has its result."""
     first = turns[0].number if turns else 0
-    return without_orphans(extended([], turns, rewinds, dialect, first, []), [], dialect)
+    return without_orphans(extended([], turns, rewrites, dialect, first, []), [], dialect)
 
 
 def extended(
     messages: list[Json],
     turns: list[PastTurn],
-    rewinds: Mapping[int, Rewinds],
+    rewrites: Mapping[int, Rewrites],
     dialect: Dialect,
     first: int,
     preface: list[Json],
 ) -> list[Json]:
     """The messages after more turns. It may change the list that it is given.
 
-    They begin with the `preface`, and then the turn with the number `first`.
+    They begin with the `preface`, and then the turn with the number `first`. The `rewrites`
+    are those of rewound turns, by the number of the turn that they follow.
     """
     reader = _NoteReader(first, preface)
     for turn in turns:
-        if turn.number in rewinds:
-            messages = _after_rewinds(rewinds[turn.number], messages, dialect, reader)
-        else:
-            messages = _after_turn(turn, messages, dialect, reader)
+        messages += rewind_notice(turn.number, turn.kept_effects, dialect)
+        if not turn.retried and (kept := _to_recall(turn)):
+            messages = _after(*kept, messages, dialect, reader)
+        if turn.number in rewrites:
+            _rewrite(messages, rewrites[turn.number], dialect)
     return messages
 
 
-def _after_turn(
-    turn: PastTurn, messages: list[Json], dialect: Dialect, reader: _NoteReader
-) -> list[Json]:
-    messages += rewind_notice(turn.number, turn.kept_effects, dialect)
-    kept = None if turn.retried else _to_recall(turn)
-    return _after(*kept, messages, dialect, reader) if kept else messages
+def rewrites_of(turn: PastTurn) -> Rewrites:
+    """What a turn changed in place, as far as later turns would see it."""
+    if not (kept := _to_recall(turn)):
+        return []
+    (turn, late), sources = kept, _sources(turn)
+    notes = (call.value for call in turn.calls if _is_note(call) and call.status == "done")
+    edits = [edit for note in notes for edit in edits_of(note, sources)]
+    edits += (edit for note in late for edit in note["edits"])
+    return [
+        pair
+        for edit in edits
+        if "was" in edit
+        for pair in zip(edit["was"], edit["add"], strict=True)
+    ]
 
 
-def _after_rewinds(
-    rewinds: Rewinds, messages: list[Json], dialect: Dialect, reader: _NoteReader
-) -> list[Json]:
-    """The messages after a turn, as the rewound turns that follow it have edited them.
+def _rewrite(messages: list[Json], rewrites: Rewrites, dialect: Dialect) -> None:
+    """Applies the rewrites, but for those that change who speaks or which calls a message has."""
 
-    Their edits are taken back if they part a call from its result.
-    """
-    targets = {after for _, after, _ in rewinds}
-    saved: dict[int, tuple[list[Json], int, dict[int, int]]] = {}
+    def role(message: Json) -> object:
+        is_users = any(speaker == USER for speaker, _ in dialect.lines(message))
+        return is_users, dict(dialect.calls(message)), set(dialect.results(message))
 
-    def mark(number: int) -> None:
-        reader.ends = reader.ends | {number: len(messages)}
-        saved[number] = messages[:], reader.ahead, reader.ends
-
-    for turns, after, failed in rewinds:
-        for turn in turns:
-            messages = _after_turn(turn, messages, dialect, reader)
-            if turn.number in targets:
-                mark(turn.number)
-        messages, before = messages[: reader.ends[after]], saved[after][0]
-        if messages != before:
-            messages = _without_new_calls(messages, before, dialect)
-            reader.ends = {number: min(end, len(messages)) for number, end in reader.ends.items()}
-            if not _unpaired(messages, dialect) <= _unpaired(before, dialect):
-                messages, reader.ahead, reader.ends = saved[after]
-        for turn in failed:  # Its retry has made its edits already.
-            messages += _own_messages(turn, dialect)
-        mark(after)
-    reader.ends = {}
-    return messages
-
-
-def _without_new_calls(messages: list[Json], before: list[Json], dialect: Dialect) -> list[Json]:
-    """Drops a rewound turn's calls, which an edit that ran on into them has left at the end."""
-    known = {id for message in before for id, _ in dialect.calls(message)}
-
-    def is_new_call(message: Json) -> bool:
-        return not known >= {*dict(dialect.calls(message)), *dialect.results(message)}
-
-    return [*dropwhile(is_new_call, reversed(messages))][::-1]
-
-
-def _own_messages(turn: PastTurn, dialect: Dialect) -> list[Json]:
-    reader = _NoteReader(turn.number, [])
-    reader.ends = {0: 0}
-    return _after_turn(replace(turn, kept_effects=[]), [], dialect, reader)[reader.ends[0] :]
+    places = defaultdict[str, list[int]](list)
+    for at, message in enumerate(messages):
+        places[fingerprint(message)].append(at)
+    for was, new in rewrites:
+        if was in places and role(messages[places[was][0]]) == role(new):
+            for at in places.pop(was):
+                messages[at] = copy_of(new)
+                places[fingerprint(new)].append(at)
 
 
 class _NoteReader:
@@ -179,26 +154,14 @@ class _NoteReader:
         self._first, self._preface = first, preface
         self.ahead = len(preface)
         """How many messages come ahead of the turns that are left out, and have no position."""
-        self.ends: dict[int, int] = {}
-        """Where the messages end of each turn that a rewind goes back to. Edits move that place."""
 
-    def apply(
-        self, messages: list[Json], edits: list[Payload], note: Payload, *, has_input: bool = False
-    ) -> list[Json]:
-        if edits[:1] == [KEEP_ALL]:
+    def apply(self, messages: list[Json], edits: list[Payload], note: Payload) -> list[Json]:
+        first = note.get("from", 1)
+        if first == self._first or edits[:1] == [KEEP_ALL]:
             return edited(messages, edits)
-        first, size = note.get("from", 1), len(messages)
-        if first != self._first:
-            edits = [_without_preface(edit) if "preface" in edit else edit for edit in edits]
-        messages = (edited if first >= self._first else self._edited_rest)(messages, edits)
-        self.ends = {
-            number: max(0, len(messages) - count_of_last(edits, size - end, has_input=has_input))
-            for number, end in self.ends.items()
-        }
-        return messages
-
-    def _edited_rest(self, messages: list[Json], edits: list[Payload]) -> list[Json]:
-        """Applies the edits of a history that began earlier than this one does."""
+        edits = [_without_preface(edit) if "preface" in edit else edit for edit in edits]
+        if first > self._first:
+            return edited(messages, edits)
         ahead, rest = messages[: self.ahead], messages[self.ahead :]
         if not keeps_start(edits):
             ahead = self._preface
@@ -321,9 +284,8 @@ def _after(
     nodes: dict[str, list[PastCall]] = {}
     for call in turn.calls:
         if _is_note(call) and call.status == "done":
-            edits, has_input = edits_of(call.value, sources), call.value["heard"] > heard
-            messages = reader.apply(messages, edits, call.value, has_input=has_input)
-            heard = call.value["heard"]
+            edits, heard = edits_of(call.value, sources), call.value["heard"]
+            messages = reader.apply(messages, edits, call.value)
             added += sum(len(edit["add"]) for edit in edits if is_new(edit))
             unanswered = _open_calls(messages[-added:], dialect)
             # Some models use one id again and again, so an answered call's record must go.
@@ -363,12 +325,12 @@ def _after_late_edits(
     messages: list[Json], notes: list[Payload], dialect: Dialect, reader: _NoteReader
 ) -> list[Json]:
     """Takes them back if they part a call from its result, which may be why the turn failed."""
-    ahead, ends, changed = reader.ahead, reader.ends, messages[:]
+    ahead, changed = reader.ahead, messages[:]
     for note in notes:
         changed = reader.apply(changed, note["edits"], note)
     is_paired = _unpaired(changed, dialect) <= _unpaired(messages, dialect)
     if not is_paired or _open_calls(changed, dialect) != _open_calls(messages, dialect):
-        reader.ahead, reader.ends = ahead, ends
+        reader.ahead = ahead
         return messages
     return changed
 
@@ -414,12 +376,6 @@ def _unnoted(said: str, messages: list[Json], dialect: Dialect) -> str:
 
 def _is_note(call: PastCall) -> bool:
     return call.kind == STEP and call.name == NOTE and call.key is None
-
-
-def editing_notes(turn: PastTurn) -> list[Payload]:
-    """The turn's notes that do more than add messages to the end."""
-    notes = (call.value for call in turn.calls if _is_note(call) and call.status == "done")
-    return [note for note in notes if note["edits"][:1] != [KEEP_ALL]]
 
 
 def _is_node_that_began(call: PastCall) -> bool:

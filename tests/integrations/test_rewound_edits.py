@@ -1,4 +1,4 @@
-"""What a turn changed in earlier messages stays when that turn is rewound with its state kept."""
+"""A rewind that keeps the state keeps changes in place, and brings back removed messages."""
 
 import asyncio
 import time
@@ -45,8 +45,8 @@ def pydantic_ai(url, **options):
     def hook(messages):
         blank(messages, "hook")
         if wanted("sum") and messages[-1].parts[-1].part_kind == "user-prompt":
-            return [ModelRequest.user_text_prompt("Summed."), messages[-1]]
-        return messages
+            return [ModelRequest.user_text_prompt(f"Summed {len(messages)}."), messages[-1]]
+        return messages[-int(count) :] if (count := wanted("trim")) else messages
 
     async def work(ctx: RunContext) -> str:
         """Works."""
@@ -99,9 +99,10 @@ def langgraph(url, return_direct=False, **options):
     async def hook(state, runtime):
         blank(messages := state["messages"], "hook")
         if wanted("sum") and messages[-1].type == "human":
-            summary = HumanMessage("Summed.")
+            summary = HumanMessage(f"Summed {len(messages)}.", id="summary")
             return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), summary, messages[-1]]}
-        return None
+        trimmed = messages[: -int(count)] if (count := wanted("trim")) else []
+        return {"messages": [RemoveMessage(each.id) for each in trimmed]} if trimmed else None
 
     @tool(return_direct=return_direct)
     async def work(runtime: ToolRuntime):
@@ -196,17 +197,19 @@ async def test_an_edit_goes_back_with_the_state_if_no_effect_ran(build, model):
 
 @pytest.mark.parametrize("ending", ["Done.", 400, [HANG]], ids=["done", "failed", "stopped"])
 @pytest.mark.parametrize("build", WITH_EDITING_TOOLS)
-async def test_what_a_tool_blanks_or_removes_stays_however_its_turn_ended(build, model, ending):
+async def test_blanked_text_stays_and_a_removed_message_returns_however_the_turn_ended(
+    build, model, ending
+):
     async with throwaway(build(model.url)) as runtime:
         await say(session := runtime.session(), "say secretA", "say 2")
         model.endings = [ending]
-        receipt = await session.send("tool A remove 1 secretA")
+        receipt = await session.send("tool A remove 2 secretA")
         await eventually(lambda: not model.endings)
         if ending == [HANG]:
             await session.interrupt()
         await session.result(receipt.input_id)
         await session.rewind(2, effects="keep")
-        assert await past(session, model) == ["say blank", "say 2", "Fine.", "rewound"]
+        assert await past(session, model) == ["say blank", "Fine.", "say 2", "Fine.", "rewound"]
 
 
 async def test_a_rewind_takes_back_an_edit_that_parts_a_call_from_its_result(model):
@@ -218,15 +221,44 @@ async def test_a_rewind_takes_back_an_edit_that_parts_a_call_from_its_result(mod
 
 
 @pytest.mark.parametrize("build", WITH_EDITING_TOOLS)
-async def test_a_hooks_summary_stays_in_place_of_the_messages_that_it_replaced(build, model):
+async def test_a_hooks_summary_goes_back(build, model):
     async with throwaway(build(model.url)) as runtime:
-        await say(session := runtime.session(), "say secretA", "say 2", "sum up")
+        await say(session := runtime.session(), "say 1", "say secretA", "hook A", "sum up")
+        await say(session, "say 5", "sum up")
+        await session.rewind(5, effects="keep")
+        summary, *rest = await past(session, model)
+        assert summary == "Summed 9." and rest[0] == "sum up" and rest[-3] == "say 5"
         await session.rewind(2, effects="keep")
-        assert await past(session, model) == ["Summed.", "rewound"]
+        assert await past(session, model) == ["say 1", "Fine.", "say blank", "Fine.", "rewound"]
 
 
-async def test_an_edit_that_runs_on_into_the_rewound_turns_own_call_stays(model):
-    from pydantic_ai import Agent, RunContext
+@pytest.mark.parametrize("build", WITH_EDITING_TOOLS)
+async def test_trimmed_messages_come_back_with_what_was_blanked_in_them(build, model):
+    async with throwaway(build(model.url)) as runtime:
+        await say(session := runtime.session(), "say 1", "say 2", "say secretA", "say 4")
+        await say(session, "trim 9 tool A", "say trim 1")
+        assert model.heard() == [("user", "say trim 1")]
+        await session.rewind(3, effects="keep")
+        expected = ["say 1", "Fine.", "say 2", "Fine.", "say blank", "Fine.", "rewound"]
+        for each in (await session.fork(), session):
+            assert await past(each, model) == expected
+        await say(session, "say 8", "say trim 3")
+        assert await past(session, model) == ["say 8", "Fine.", "say trim 3", "Fine."]
+
+
+@pytest.mark.parametrize("build", ALL)
+async def test_an_edit_that_the_model_refused_does_not_return_with_a_rewind(build, model):
+    async with throwaway(build(model.url)) as runtime:
+        await say(session := runtime.session(), "say secretA", "work")
+        script, model.script = model.script, lambda messages: 400
+        await outcome_of(session, "hook A")
+        model.script = script
+        await session.rewind(1, effects="keep")
+        assert await past(session, model) == ["say secretA", "Fine.", "rewound"]
+
+
+async def test_a_rewound_input_that_an_edit_moved_takes_no_answers_place(model):
+    from pydantic_ai import Agent, ModelRequest, RunContext
 
     from tenure.integrations.pydantic_ai import durable
 
@@ -234,17 +266,17 @@ async def test_an_edit_that_runs_on_into_the_rewound_turns_own_call_stays(model)
         """Forgets a text, and the answer to it."""
         told, _, asked, call = ctx.messages
         told.parts[0].content, asked.parts[0].content, call.parts[0].args = "blank", "Forget.", {}
-        del ctx.messages[1]
+        ctx.messages[1:3] = [asked, ModelRequest.user_text_prompt("Forgotten.")]
         return "forgotten"
 
-    replies = iter(["Noted secret.", [("forget", {"text": "it"})], "Done.", "Fine."])
+    replies = iter(["Noted.", [("forget", {"text": "it"})], "Done.", "Fine."])
     model.script = lambda messages: next(replies)
     async with throwaway(durable(Agent(pydantic_model(model.url), tools=[forget]))) as runtime:
         await say(session := runtime.session(), "secret", "Forget the secret.")
         await session.rewind(1, effects="keep")
         await say(session, "Hello.")
     assert model.heard()[0] == ("user", "blank") and "secret" not in str(model.heard())
-    assert {role for role, _ in model.heard()} == {"user"}
+    assert model.heard()[1] == ("assistant", "Noted.") and "Forget." not in str(model.heard())
 
 
 @pytest.mark.parametrize("build", WITH_EDITING_TOOLS)
@@ -259,6 +291,25 @@ async def test_a_failed_turn_keeps_its_calls_when_its_retry_is_rewound(build, mo
         await session.rewind(2, effects="keep")
         failed = ["hook A", "['work']", "worked"]
         assert await past(session, model) == ["say blank blank", "Fine.", *failed, "rewound"]
+
+
+@pytest.mark.parametrize("build", ALL)
+async def test_a_fork_hears_once_of_each_call_of_a_failed_turn_and_its_retry(build, model):
+    async with throwaway(build(model.url)) as runtime:
+        await outcome_of(session := runtime.session(), "say 1")
+        model.endings = [[("work", {})], 400]
+        await outcome_of(session, "work")
+        await session.result((await session.retry()).input_id)
+        failed = ["say 1", "Fine.", "work", "['work']", "worked"]
+        assert await past(await session.fork(after_turn=2), model) == failed
+        await session.rewind(2, effects="keep")
+        fork = await session.fork()
+        for each in (await fork.fork(), fork, session):
+            assert await past(each, model) == [*failed, "rewound"]
+            assert str(model.heard()).count("- work(") == 1
+            await each.rewind(1, effects="keep")
+            assert await past(each, model) == [*failed[:2], "rewound"]
+            assert str(model.heard()).count("- work(") == 2
 
 
 @pytest.mark.parametrize("build", ALL)
@@ -285,10 +336,11 @@ async def test_a_summariser_reads_nothing_that_a_rewound_turn_blanked(build, mod
 
 
 @pytest.mark.parametrize("build", ALL)
-async def test_an_edit_of_the_summary_that_the_rewound_turn_made_stays(build, model):
+async def test_an_edit_of_the_summary_stays(build, model):
     options = {"max_history_tokens": 3500, "summarize": lambda text: "secretA"}
     async with throwaway(build(model.url, **options)) as runtime:
         await say(session := runtime.session(), f"say {LONG}{LONG[:3000]}", f"say {LONG[:3000]}")
-        await say(session, "hook A")
-        await session.rewind(2, effects="keep")
-        assert await past(session, model) == ["blank", f"say {LONG[:3000]}", "Fine.", "rewound"]
+        await say(session, "say 3", "hook A")
+        await session.rewind(3, effects="keep")
+        kept = [f"say {LONG[:3000]}", "Fine.", "say 3", "Fine."]
+        assert await past(session, model) == ["blank", *kept, "rewound"]
