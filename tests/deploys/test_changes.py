@@ -205,7 +205,7 @@ async def test_an_edited_sleep_ends_when_the_old_one_does_and_the_next_is_slept(
         await logged(session, "turn.suspended")
     let_pass(3600)
     async with running(source.format(86400)) as session:
-        await eventually(lambda: "releasing" in ledger())
+        await logged(session, "item.started", 3)
         assert await lengths() == [3600, 0, 86400]
 
 

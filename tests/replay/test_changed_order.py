@@ -312,7 +312,7 @@ async def test_no_task_gets_the_record_of_one_that_waits_behind_a_removed_step(r
     async with replaying(agent) as runtime:
         session = await started(runtime)
         await approve(session, "first")
-        await logged(session, "item.started", times=2)
+        await suspended(session)
         await agent.deploy(runtime, code(is_new=True))
         await session.signal("end")
         receipts = await output(session, "m")
