@@ -445,3 +445,27 @@ async def test_a_check_runs_no_new_step_and_says_that_it_cannot_tell():
     async with running(second) as session:
         await session.approve(asked.id)
         assert await output(session, "1") == "refunded"
+
+
+PAYS_TWO = edited(
+    MAIL,
+    f"""    async def pay_all():
+        for payee in "ab":
+            await turn.effect("pay", lambda usd: did(payee), 5)
+            if payee == "a":
+                await turn.approve("ok?")
+
+    heartbeat = asyncio.create_task(asyncio.sleep(600))
+    await asyncio.create_task(pay_all())
+    return heartbeat.cancel()
+{MAIL}""",
+)
+
+
+async def test_a_renamed_task_goes_on_with_its_lookalikes_beside_a_heartbeat(monkeypatch):
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 0.05)
+    asked = await shop.left_waiting(PAYS_TWO)
+    async with running(edited("pay_all", "pay_each", source=PAYS_TWO)) as session:
+        await session.approve(asked.id)
+        await output(session, "1")
+    assert ledger() == ["find", "coupon", "a", "b"]

@@ -13,7 +13,7 @@ import pytest
 import tenure
 from tenure.testing import crash_at_every_call
 from tenure.turn import environment
-from tenure.turn.replay import replay
+from tenure.turn.replay import replay, unblocking
 from tests.replay.people import Deploys, approve, approved, asked, started
 from tests.support.sessions import log, logged, outcome_of, output, output_of, payloads, question
 
@@ -754,3 +754,37 @@ async def test_no_effect_is_repeated_because_a_lookalike_got_a_lock_first(
         assert (result.outcome, paid) == ("succeeded", ["a", "a"])
     else:
         assert "its own key=" in result.error and paid == ["a"]
+
+
+async def test_a_worker_that_polls_does_not_keep_a_cancelled_turn_from_its_cleanup(
+    replaying, monkeypatch
+):
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 0.05)
+    monkeypatch.setattr(unblocking, "OWN_CODE_TIMEOUT", 600)
+    sent = []
+
+    async def agent(turn):
+        items, taker, has_sent = ["x"], 1 if sent else 0, asyncio.Event()
+
+        async def worker(number):
+            while number != taker:
+                await asyncio.sleep(0.05)
+            await turn.effect("send", lambda item: sent.append(item), items.pop())
+            has_sent.set()
+
+        workers = [asyncio.create_task(worker(number)) for number in (0, 1)]
+        try:
+            await has_sent.wait()
+            await turn.approve("ok?")
+        finally:
+            async with turn.cleanup():
+                await turn.effect("release", sent.append, "release")
+            for each in workers:
+                each.cancel()
+
+    async with replaying(agent, cancel_timeout=600) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await session.interrupt()
+        assert (await session.result("m")).outcome == "cancelled"
+    assert sent == ["x", "release"]

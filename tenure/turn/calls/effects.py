@@ -119,10 +119,10 @@ async def _claim(call: OpenCall) -> None:
     record = call.record
     if record is None:
         if attempt.delivery.replay:
-            await attempt.delivery.replay.hold_new(call, attempt.scope.refuse)
             if may_own_a_borrowed_record(call):
                 attempt.fail(divergence.cannot_tell(call))
                 await attempt.halt()
+            await attempt.delivery.replay.hold_new(call, attempt.scope.refuse)
     elif divergence.overlapped(record, attempt.record) and is_opaque(call.given):
         await _doubt(call, _OVERLAPPED)
     elif classify(record) is RecoveryClass.REPLAYABLE:

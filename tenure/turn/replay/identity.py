@@ -112,6 +112,9 @@ def match_moved(
     def may_yet_start(task: str) -> bool:
         return not frame.has_spawned(task) and any(_inside(each, task) for each in delayed)
 
+    def may_be_renamed(task: str) -> bool:
+        return frame.attempt.is_other_code and not frame.has_spawned(task)
+
     by_task = {call.task: call for call in calls}
     asking = sorted(by_task, key=_position)
     moved = [
@@ -123,7 +126,7 @@ def match_moved(
     ]
     if any(is_opaque(call.given) for call in calls):
         moved = [task for task in moved if not may_yet_start(task)]
-        if moved and first.kind == EFFECT and not certain:
+        if moved and first.kind == EFFECT and not (certain or may_be_renamed(moved[0])):
             ids.borrowed.setdefault(first.family, []).append(first.given)
         certain |= first.has_data
         if moved and first.kind == EFFECT and not (certain and len(moved) == len(asking) == 1):

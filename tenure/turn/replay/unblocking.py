@@ -194,7 +194,12 @@ class Unblocker:
         return is_waiting and self._has_gone_past(id)
 
     def _lookalike_may_yet_be_claimed(self) -> bool:
-        """Whether only slow I/O keeps a task from a record that an undecided call could take."""
+        """Whether only slow I/O keeps a task from a record that an undecided call could take.
+
+        A cancelled turn has no time to wait for that, and can start no effect but its clean-up.
+        """
+        if self._attempt.cancelling:
+            return False
         calls = (call for group in self._undecided.values() for call in group if not call.id)
         return self._replay.may_yet_ask(OWN_CODE_TIMEOUT) and waits_for_io(
             owners_of_lookalikes(calls), self._activity
