@@ -788,3 +788,47 @@ async def test_a_worker_that_polls_does_not_keep_a_cancelled_turn_from_its_clean
         await session.interrupt()
         assert (await session.result("m")).outcome == "cancelled"
     assert sent == ["x", "release"]
+
+
+@pytest.mark.parametrize("permits", [1, 2])
+@pytest.mark.parametrize("in_step", [False, True])
+@pytest.mark.parametrize("has_keys", [True, False])
+async def test_a_new_effect_with_a_key_may_take_a_lock_before_one_on_record(
+    replaying, monkeypatch, has_keys, in_step, permits
+):
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 0.05)
+    monkeypatch.setattr(unblocking, "OWN_CODE_TIMEOUT", 0.05)
+    paid = []
+
+    async def agent(turn):
+        semaphore, holders, is_full = asyncio.Semaphore(permits), [], asyncio.Event()
+
+        def pay(invoice):
+            return turn.effect("pay", paid.append, invoice, key=invoice if has_keys else None)
+
+        async def settle(invoice):
+            if invoice:
+                await turn.receive("go")
+            elif paid:
+                await is_full.wait()
+            async with semaphore:
+                holders.append(invoice)
+                if len(holders) == permits:
+                    is_full.set()
+                await (turn.step("settle", pay, invoice) if in_step else pay(invoice))
+
+        await asyncio.gather(*map(settle, range(permits + 1)))
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed", times=1 + in_step)
+        await session.pause()
+        for _ in range(permits):
+            await session.signal("go")
+        await runtime.restart()
+        await session.resume()
+        result = await session.result("m")
+    if has_keys:
+        assert (result.outcome, sorted(paid)) == ("succeeded", [*range(permits + 1)])
+    else:
+        assert "give the effect a key" in result.error and paid == [0]

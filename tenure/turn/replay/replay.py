@@ -75,6 +75,8 @@ class Replay:
         self.new: _Calls = {}
         """The calls that `hold_early`, `hold_abandoned` and `hold_new` are holding."""
         self.refused: BaseCall | None = None
+        self.let_go: BaseCall | None = None
+        """Of the new ones, one that is to be refused, and one that is to go ahead of the record."""
         self.code_changed = False
         """The code is known to differ from the record, so a new result need not wait for it."""
         self.progress_at = attempt.env.now()
@@ -275,7 +277,7 @@ class Replay:
             self.binding |= {each.id: None for each in self.unasked() if each.kind != STEP}
         if not self._delivery.caught_up:
             await self.hold_early(call)
-        while call.record is None and self._holds_back(call):
+        while call.record is None and call is not self.let_go and self._holds_back(call):
             await _hold(call, self.new)
             if call is self.refused:
                 refuse(call)

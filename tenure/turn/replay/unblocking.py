@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from tenure.kernel.model import APPROVAL, Call
+from msgspec import UNSET
+
+from tenure.kernel.model import APPROVAL, EFFECT, Call
+from tenure.turn import internals
 from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
 from tenure.turn.frames import BaseCall, Frame, family_of
+from tenure.turn.internals import Task
 from tenure.turn.replay import divergence
 from tenure.turn.replay.identity import (
     Ambiguous,
@@ -170,6 +174,9 @@ class Unblocker:
             for call in list(replay.abandoned):
                 call.revive()
                 call.wake()
+        elif holder := self._may_hold_the_lock():
+            replay.let_go = holder
+            holder.wake()
         elif delivery.timers.unrecorded or self._owner_may_yet_ask():
             return Next.WAIT
         elif all(call in replay.new or call.frame for call in self._activity.calls):
@@ -241,6 +248,26 @@ class Unblocker:
             call.wake()
         else:
             self._attempt.fail(str(self._replay.off_path()))
+
+    def _may_hold_the_lock(self) -> BaseCall | None:
+        """A new effect that can go first, since the tasks of all binding calls wait for locks.
+
+        I/O has given it a lock before them this time. Its key says that it is none of theirs.
+        """
+        if self._attempt.is_other_code or self._attempt.on_trial or self._attempt.cancelling:
+            return None
+        keyed = (c for c in self._replay.new if c.kind == EFFECT and c.spec.key is not UNSET)
+        owners = map(self._task_to_ask_for, self._replay.binding)
+        are_locked_out = all(task and internals.waits_for_lock(task) for task in owners)
+        return next(keyed, None) if are_locked_out else None
+
+    def _task_to_ask_for(self, id: str) -> Task | None:
+        """The task that is to make a call on record, or the next one on the way to it."""
+        way = [*self._record.calls[id].spec.inside, id]
+        for parent, child in reversed([*zip([None, *way], way, strict=False)]):
+            if frame := self._delivery.frames.get(parent):
+                return frame.task_leading_to(self._record.task_of(child) or "")
+        return None
 
     def _owner_may_yet_ask(self) -> bool:
         """Whether a task that made one of the binding calls is alive, and in its own code."""
