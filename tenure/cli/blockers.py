@@ -19,6 +19,10 @@ RUNS_AGAIN: dict[str | None, str] = {
     "no": "will not run, since its turn is over",
 }
 """What becomes of an effect that did not take place."""
+NO_HOST = (
+    "No host is listening on this home, so there are no {what} to show. "
+    "An embedded host listens if it has the setting listen."
+)
 
 
 async def find_blocker(runtime: Runtime, snapshot: Snapshot) -> Snapshot | None:

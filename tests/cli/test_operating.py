@@ -159,4 +159,5 @@ def test_a_missing_home_session_or_host_is_named():
     assert "no session 'other'" in command("show", "other", status=1)
     assert "no session 'other'" in command("tail", "other", status=1)
     assert "No host is listening" in command("kill", "/journal", status=1)
-    assert "No host is running" in command("tree")
+    assert "no actors to show" in command("tree")
+    assert "setting listen" in command("limits")

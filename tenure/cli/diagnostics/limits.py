@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from tenure.api.runtime import Runtime
-from tenure.cli.blockers import has_no_host
+from tenure.cli.blockers import NO_HOST, has_no_host
 from tenure.cli.describe import duration
 from tenure.cli.options import with_runtime
 from tenure.cli.output import json_option, print_json, print_table, wants_json
@@ -18,11 +18,14 @@ from tenure.kernel.results import LimitUse
 async def limits(runtime: Runtime) -> None:
     """Show each shared limit's use over all hosts, and the calls that have waited longest."""
     found = await runtime.limits()
+    if has_no_host(runtime):
+        click.echo(NO_HOST.format(what="limits"), err=True)
+    elif not (found or wants_json()):
+        click.echo("No host has the setting `limits`, so no limit is in use.")
     if wants_json():
         return print_json(found)
     if not found:
-        reason = "is running on this home" if has_no_host(runtime) else "has the setting `limits`"
-        return click.echo(f"No host {reason}, so no limit is in use.")
+        return None
     print_table(("LIMIT", "IN USE", "LAST MINUTE", "WAITING", "RETRY-AFTER"), map(_row, found))
     waiters = [
         (use.name, each.tenant, each.session_id, each.priority, duration(each.seconds))

@@ -9,7 +9,7 @@ import click
 from rich.text import Text
 
 from tenure.api.runtime import Runtime
-from tenure.cli.blockers import has_no_host
+from tenure.cli.blockers import NO_HOST, has_no_host
 from tenure.cli.describe import STYLES, clip, duration, one_line, print_lines
 from tenure.cli.options import with_runtime
 from tenure.cli.output import json_option, print_json, say, wants_json
@@ -51,7 +51,7 @@ async def tree(
     else:
         root = await runtime.tree(limit=limit)
     if has_no_host(runtime):
-        click.echo("No host is running on this home, so it has no actors.", err=True)
+        click.echo(NO_HOST.format(what="actors"), err=True)
     if wants_json():
         print_json(root)
     else:
