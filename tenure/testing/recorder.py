@@ -69,7 +69,7 @@ class Recorder:
     def note(self, saw: str, session: str, **fields: Json) -> None:
         self.notes.append({"saw": saw, "session": session, **fields})
 
-    def notes_for(self, session: str) -> list[Payload]:
+    def notes_for(self, session: str) -> Iterable[Payload]:
         return [note for note in self.notes if note["session"] == session]
 
     def seen(self, saw: str, session: str = "", **fields: Json) -> list[Payload]:
@@ -132,16 +132,16 @@ class FileRecorder(Recorder):
         with open(self.folder / digest(session), "ab", buffering=0) as file:
             file.write(line)
 
-    def notes_for(self, session: str) -> list[Payload]:
+    def notes_for(self, session: str) -> Iterable[Payload]:
         path = self.folder / digest(session)
         if session or not path.exists():
-            return list(_read(path))
+            return _read(path)
         with open(path, "rb") as file:  # The hosts' notes are many, and are looked at often.
             file.seek(self._read_to)
             whole, _, last = file.read().rpartition(b"\n")
         self._read_to += len(whole)
-        self._of_hosts += _parsed(whole)
-        return [*self._of_hosts, *_parsed(last)]
+        self._of_hosts += _parsed(whole.splitlines())
+        return [*self._of_hosts, *_parsed([last])]
 
     def all_notes(self) -> Iterator[Payload]:
         for path in self.folder.iterdir():
@@ -149,10 +149,13 @@ class FileRecorder(Recorder):
 
 
 def _read(path: Path) -> Iterator[Payload]:
-    return _parsed(path.read_bytes() if path.exists() else b"")
+    """Reads a line at a time, lest one session's many notes count as the host's memory."""
+    if path.exists():
+        with open(path, "rb") as lines:
+            yield from _parsed(lines)
 
 
-def _parsed(lines: bytes) -> Iterator[Payload]:
-    for line in lines.splitlines():
+def _parsed(lines: Iterable[bytes]) -> Iterator[Payload]:
+    for line in lines:
         with suppress(ValueError):
             yield from_json(line)
