@@ -317,3 +317,44 @@ async def test_no_task_gets_the_record_of_one_that_waits_behind_a_removed_step(r
         await session.signal("end")
         receipts = await output(session, "m")
     assert (paid, receipts) == (["old", "new"], ["old", "new"])
+
+
+@pytest.mark.parametrize("is_awaited", [False, True])
+async def test_a_new_step_goes_before_changes_that_build_on_the_code_after_it(
+    replaying, is_awaited
+):
+    has_list, has_begun = asyncio.Event(), asyncio.Event()
+
+    def code(is_new):
+        async def agent(turn):
+            async def note():
+                has_begun.set()
+                turn.state["notes"].append("effect")
+                await has_list.wait()
+
+            async def make_list():
+                if is_new:
+                    await turn.step("added", int)
+                turn.state["notes"] = []
+                if not is_awaited:
+                    noting = asyncio.create_task(turn.effect("note", note))
+                    await asyncio.sleep(0)
+                    await has_begun.wait()
+                    noting.cancel()
+                has_list.set()
+
+            await asyncio.gather(
+                make_list(), *[turn.effect("note", note) for _ in range(is_awaited)]
+            )
+            await turn.receive("end")
+            return list(turn.state["notes"])
+
+        return agent
+
+    agent = Deploys(code(is_new=False))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed")
+        await agent.deploy(runtime, code(is_new=True))
+        await session.signal("end")
+        assert await output(session, "m") == ["effect"]

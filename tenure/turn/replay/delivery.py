@@ -138,12 +138,21 @@ class Delivery:
                 self._apply_edits(frame, call)
             except Conflict:
                 # What the changes build on may be written by a task that is slower this time.
-                if is_replayed and self.replaying().may_yet_ask():
+                if is_replayed and (self.replaying().may_yet_ask() or self._let_new_go(call)):
                     raise NotYet from None
                 raise
             frame.ids.applied.add(call.id)
         if call.at > self.time:
             self.time = call.at
+
+    def _let_new_go(self, before: Call) -> bool:
+        """Hands over a new call's result first, since that task may be waiting for it."""
+        new = self.order.first_new()
+        call = self._record.target(new) if new else None
+        if not (new and call and call.spec.ahead and call is not before):
+            return False
+        self.order.bring_forward(new)
+        return True
 
     def apply_rest(self, root: Frame) -> None:
         """After the agent has returned, applies the changes of the calls that it left running."""
