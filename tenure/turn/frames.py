@@ -247,7 +247,6 @@ class BaseCall(ABC):
     """How many calls are waiting, of this one and those inside it."""
     abandoned: bool
     """On record the agent stopped waiting for it, so it only waits to be cancelled."""
-    wants_result: bool
     share: object = None
     """The share of a limit that its function is running on."""
 
@@ -282,6 +281,10 @@ class BaseCall(ABC):
 
     @abstractmethod
     def wake(self) -> None: ...
+
+    @abstractmethod
+    def can_take_result(self) -> bool:
+        """Whether it waits for its result, with no cancel on its way to it."""
 
     @abstractmethod
     def hand_over(self) -> None:

@@ -1,11 +1,16 @@
 """A replay takes the path of the first run, and changed code gets past what it no longer asks."""
 
 import asyncio
+from contextvars import Context
+from functools import partial
 from itertools import count
 
 import anyio
 import pytest
 
+from tenure.turn.attempt import Attempt
+from tenure.turn.channel import AttemptChannel
+from tenure.turn.replay.timers import Timeouts
 from tests.replay.people import Deploys, approve, approved, asked, started, suspended
 from tests.support.sessions import logged, outcome_of, output, payloads
 from tests.support.waiting import eventually
@@ -638,3 +643,83 @@ async def test_a_new_answer_waits_for_older_ones_inside_a_step_behind_a_removed_
         await session.approve(third.id)
         may_go_on.set()
         assert await output(session, "m") == ["first", "second", "third"]
+
+
+async def test_a_result_that_comes_as_a_timeout_fires_is_not_seen_before_it(replaying, monkeypatch):
+    changed, fire, held, seen = Attempt.changed, Timeouts._fire, [], []
+
+    def hold_until_both_are_in(attempt, call):
+        if seen or not call.finished:
+            return changed(attempt, call)
+        held.append(partial(changed, attempt, call))
+        return held.pop(0)() if len(held) == 2 else None
+
+    def fire_and_tell(timeouts, timer):
+        while held:
+            asyncio.get_running_loop().call_soon(held.pop(), context=Context())
+        fire(timeouts, timer)
+
+    monkeypatch.setattr(Attempt, "changed", hold_until_both_are_in)
+    monkeypatch.setattr(Timeouts, "_fire", fire_and_tell)
+
+    async def agent(turn):
+        async def work():
+            await logged(runtime.session(turn.session_id), "item.completed")
+            turn.state["done"] = True
+
+        try:
+            async with asyncio.timeout(0.05):
+                await turn.step("work", work)
+        except TimeoutError:
+            seen.append(turn.state.get("done"))
+        await turn.approve("end")
+
+    async with replaying(agent) as runtime:
+        await approved(runtime)
+    assert set(seen) == {None} and len(seen) > 1
+
+
+async def test_a_joined_result_whose_place_was_lost_comes_after_those_on_record(
+    replaying, monkeypatch, patient
+):
+    """A crash can come between the commit of a join and that of its result's place."""
+    note_move, seen = AttemptChannel.note_move, []
+    has_begun, may_end, has_read = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    def lose_the_place(channel, id, fact):
+        if len(seen) > 1 or not fact.get("place"):
+            note_move(channel, id, fact)
+
+    monkeypatch.setattr(AttemptChannel, "note_move", lose_the_place)
+
+    async def pay():
+        has_begun.set()
+        await may_end.wait()
+
+    async def agent(turn):
+        seen.append(order := [])
+
+        async def pay_again():
+            first = asyncio.create_task(turn.effect("pay", pay))
+            await asyncio.sleep(0)
+            await has_begun.wait()
+            first.cancel()
+            await asyncio.wait([first])
+            may_end.set()
+            await has_read.wait()
+            await turn.effect("pay", pay)
+            order.append("paid")
+
+        async def read():
+            await logged(runtime.session(turn.session_id), "item.completed")
+            await asyncio.sleep(0.2 * (len(seen) > 1))
+            await turn.step("read", int)
+            order.append("read")
+            has_read.set()
+
+        await asyncio.gather(pay_again(), read())
+        await turn.approve("end")
+
+    async with replaying(agent) as runtime:
+        await approved(runtime)
+    assert seen[0] == seen[-1] == ["read", "paid"] and len(seen) > 1

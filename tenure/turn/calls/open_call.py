@@ -248,6 +248,9 @@ class OpenCall(BaseCall):
             pass
         return self.attempt.record.calls[self.target]
 
+    def can_take_result(self) -> bool:
+        return self.wants_result and not (self._waiter and self._waiter.done())
+
     def hand_over(self) -> None:
         attempt, waiter = self.attempt, self._waiter
         try:

@@ -170,7 +170,7 @@ class Delivery:
             self.replay.changed(call)
         if not call.finished:
             self.order.drop(waiting.id if waiting else call.id)
-        elif waiting and waiting.wants_result and self._is_alone(waiting):
+        elif waiting and waiting.can_take_result() and self._is_alone(waiting):
             self._last = call
             if self._order:
                 self._order.passed(call.id, call.changed)
@@ -210,6 +210,8 @@ class Delivery:
         if self._is_awaited(frame, id, call):
             if place:
                 self.order.expect(id, place, ahead=len(place) == 1 and record.is_ahead(call))
+            elif id not in frame.ids.taken:
+                self.order.expect_last(id)
             if call.kind == TIMER:
                 self.timers.offer(id)
         elif id == call.id and call.outcome.state and id not in frame.ids.applied:

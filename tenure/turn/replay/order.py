@@ -44,6 +44,7 @@ class Order:
         self.offered: dict[str, HandOver] = {}
         self._heap: list[tuple[Place, str]] = []
         self._placeless: OrderedDict[str, None] = OrderedDict()
+        self._last_ones: set[str] = set()
         self._new: dict[str, Place] = {}
         """Offered results that were committed during this attempt, or made ahead."""
         self._new_heap: list[tuple[Place, str]] = []
@@ -66,6 +67,10 @@ class Order:
         if ahead:
             self._ahead.add(id)
         heappush(self._heap, (place, id))
+
+    def expect_last(self, id: str) -> None:
+        """A result that no earlier attempt gave a place comes after all that they handed over."""
+        self._last_ones.add(id)
 
     def offer(self, id: str, hand_over: HandOver) -> None:
         self.offered[id] = hand_over
@@ -111,11 +116,14 @@ class Order:
             place = self.places[head]
             self._hand_over(head)
             self.reached = max(self.reached, place)
-        elif self._placeless:
-            self.bring_forward(next(iter(self._placeless)))
+        elif due := next(filter(self._is_due, self._placeless), None):
+            self.bring_forward(due)
         else:
             return False
         return True
+
+    def _is_due(self, placeless: str) -> bool:
+        return not (placeless in self._last_ones and self.replaying())
 
     def bring_forward(self, id: str) -> None:
         """Hands a result over now. It goes before whatever earlier attempts moved to this point."""
