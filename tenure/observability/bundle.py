@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import os
 import platform
-import sys
 import threading
 import time
 import traceback
@@ -20,6 +19,7 @@ from types import FrameType
 from tenure import logs
 from tenure.kernel.events import Json, Payload
 from tenure.supervision.actor import Node
+from tenure.turn.stacks import frames_by_thread
 
 FAILURE_FILE = "failure.json"
 CHILDREN_SHOWN = 50
@@ -91,7 +91,7 @@ def _threads() -> list[Payload]:
     """Threads that stand at the same place are listed once. Only Tenure's own are named."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     groups: dict[tuple[str, ...], Payload] = {}
-    for ident, frame in sys._current_frames().items():
+    for ident, frame in frames_by_thread().items():
         name = names.get(ident, "")
         name = name if name.startswith(("tenure-", "MainThread")) else "other"
         stack = _places(traceback.walk_stack(frame))[:_FRAMES_SHOWN]

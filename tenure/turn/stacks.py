@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import sys
+import threading
 import traceback
 from pathlib import Path
 from types import FrameType
@@ -14,13 +16,29 @@ from tenure.turn.internals import frames_of
 from tenure.turn.jobs import thread_of
 
 _PLUMBING = (str(Path(__file__).parent), str(Path(traceback.__file__).parent / "asyncio"))
+_reading_frames = threading.Lock()
+
+
+def frames_by_thread() -> dict[int, FrameType]:
+    """`sys._current_frames()`, with the garbage collector off.
+
+    On Python 3.11 a collection inside that call can deadlock the whole process (gh-106883).
+    """
+    with _reading_frames:
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if was_on:
+                gc.enable()
 
 
 def stack_of(attempt: Attempt) -> list[str]:
     """Lines like a traceback's, outermost first. Any thread may ask, so a blocked loop shows."""
     activity = getattr(attempt, "activity", None)  # The attempt may be ending, on another thread.
     calls = list(activity.calls) if activity else []
-    runs, by_thread = list(attempt.effects), sys._current_frames()
+    runs, by_thread = list(attempt.effects), frames_by_thread()
     tasks = [attempt.task, *(call.branch.task for call in calls)]
     frames: list[FrameType] = []
     for task in dict.fromkeys([*tasks, *(run.work for run in runs)]):
